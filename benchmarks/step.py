@@ -1,0 +1,202 @@
+"""The cost of an average in a training step, beside its peers, on whatever backend JAX has.
+
+Usage: python benchmarks/step.py [step] [alone] [large] [compile]
+"""
+
+import importlib.util
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+from measure import interleaved, machine, table
+
+import jax_ema
+
+CALLS = 10  # In each timing, so that rules which act on every tenth call pay their share.
+Case = Callable[[], object]
+
+
+def weights(blocks: int = 12) -> dict[str, jax.Array]:
+    """A transformer's shapes: 12 blocks have 37.8M parameters in 96 leaves."""
+    shapes = [(512, 1536), (512, 512), (512, 2048), (2048, 512), (1536,), (512,), (2048,), (512,)]
+    keys = iter(jax.random.split(jax.random.key(0), blocks * len(shapes)))
+    return {
+        f"{block}_{i}": jax.random.normal(next(keys), shape)
+        for block in range(blocks)
+        for i, shape in enumerate(shapes)
+    }
+
+
+def size(tree: Any) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
+
+
+def looped(step: Callable[[Any, Any], Any], carry: Any, constant: Any) -> Case:
+    def run() -> None:
+        nonlocal carry
+        for _ in range(CALLS):
+            carry = step(carry, constant)
+        jax.block_until_ready(carry)
+
+    return run
+
+
+def training(tx: Any, grads: Any, peer: Any = None, peer_state: Any = None) -> tuple[Case, float]:
+    """A donating AdamW step, and its temporary memory in models."""
+
+    def step(carry: Any, grads: Any) -> Any:
+        params, state, extra = carry
+        updates, state = tx.update(grads, state, params)
+        params = optax.apply_updates(params, updates)
+        return params, state, peer and peer(params, extra)
+
+    params = jax.tree.map(jnp.copy, grads)
+    carry = params, tx.init(params), peer_state
+    compiled = jax.jit(step, donate_argnums=0).lower(carry, grads).compile()
+    temporary = compiled.memory_analysis().temp_size_in_bytes / size(grads)
+    return looped(compiled, carry, grads), temporary
+
+
+def nnx_update(params: Any, average: nnx.EMA) -> nnx.EMA:
+    average.update(jax.tree.map(nnx.Param, params))
+    return average
+
+
+def nnx_average(params: Any) -> nnx.EMA:
+    return nnx.EMA(jax.tree.map(lambda p: nnx.Param(jnp.copy(p)), params), 0.9999)
+
+
+def incremental(params: Any, average: Any) -> Any:
+    return optax.incremental_update(params, average, 1e-4)
+
+
+def torch_peers(params: dict[str, jax.Array]) -> dict[str, Case]:
+    if not importlib.util.find_spec("torch"):
+        print("PyTorch is not installed, so its libraries are left out.")
+        return {}
+    import torch
+    from diffusers.training_utils import EMAModel
+    from ema_pytorch import EMA
+
+    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
+    if device == "cuda" and not torch.cuda.is_available():
+        print("This PyTorch has no CUDA, so its libraries are left out.")
+        return {}
+    model = torch.nn.ParameterList(torch.randn(p.shape) for p in params.values()).to(device)
+    online = [p.detach() for p in model]
+    average = [p.clone() for p in online]
+    lucid = EMA(model, update_every=1, update_after_step=0, use_foreach=True)
+    hugging = EMAModel(list(model), foreach=True)
+
+    def repeated(call: Case) -> Case:
+        def run() -> None:
+            for _ in range(CALLS):
+                call()
+            if device == "cuda":
+                torch.cuda.synchronize()
+
+        return run
+
+    return {
+        "torch._foreach_lerp_": repeated(lambda: torch._foreach_lerp_(average, online, 1e-4)),
+        "ema-pytorch": repeated(lucid.update),
+        "diffusers EMAModel": repeated(lambda: hugging.step(list(model))),
+    }
+
+
+def step_table(blocks: int = 12, rounds: int = 15, only: int | None = None) -> None:
+    grads, adamw = weights(blocks), optax.adamw(1e-4)
+    links = {
+        "ema": jax_ema.ema(),
+        "every=10": jax_ema.ema(every=10),
+        "presets.ema_pytorch (skips 9 in 10)": jax_ema.ema(
+            jax_ema.presets.ema_pytorch(update_after_step=0)
+        ),
+        "presets.diffusers": jax_ema.ema(jax_ema.presets.diffusers()),
+        "two averages": jax_ema.ema(jax_ema.posthoc.profiles()),
+        "bfloat16 storage": jax_ema.ema(dtype="bfloat16"),
+        "compensated": jax_ema.ema(compensated=True),
+        "offload": jax_ema.ema(offload=True),
+    }
+    steps = {"AdamW alone": training(adamw, grads)}
+    for name, link in list(links.items())[:only]:
+        steps[name] = training(optax.chain(adamw, link), grads)
+    peers = {}
+    if only is None:
+        steps["nnx.EMA"] = training(adamw, grads, nnx_update, nnx_average(grads))
+        copy = jax.tree.map(jnp.copy, grads)
+        steps["optax.incremental_update"] = training(adamw, grads, incremental, copy)
+        peers = torch_peers(grads)
+    seconds = interleaved({name: case for name, (case, _) in steps.items()} | peers, rounds)
+    ms = {name: value * 1000 / CALLS for name, value in seconds.items()}
+    base = ms["AdamW alone"]
+    rows: list[tuple[object, ...]] = [
+        (name, ms[name] / base, ms[name] - base, f"{temporary:.2f}")
+        for name, (_, temporary) in steps.items()
+    ]
+    rows += [(name, "", ms[name], "") for name in peers]
+    print(f"\n{size(grads) / 4e6:.1f}M parameters; AdamW alone takes {base:.1f} ms")
+    table(["Step", "Against AdamW", "Added ms", "Temporary memory, in models"], rows)
+
+
+def alone_table() -> None:
+    params = weights()
+
+    def donating(update: Callable[[Any, Any], Any], state: Any) -> Case:
+        return looped(jax.jit(lambda s, p: update(p, s), donate_argnums=0), state, params)
+
+    def copy() -> Any:
+        return jax.tree.map(jnp.copy, params)
+
+    plain, half = jax_ema.averager(), jax_ema.averager(dtype="bfloat16")
+    overwrite = jax.jit(lambda old, p: jax.tree.map(jnp.negative, p), donate_argnums=0, keep_unused=True)
+    cases = {  # With the bytes that each must move, in models.
+        "plain copy": (looped(overwrite, copy(), params), 2),
+        "averager": (donating(plain.update, plain.init(params)), 3),
+        "averager, bfloat16": (donating(half.update, half.init(params)), 2),
+        "nnx.EMA": (donating(nnx_update, nnx_average(params)), 3),
+        "optax.incremental_update": (donating(incremental, copy()), 3),
+        "averager, eager": (looped(lambda s, p: plain.update(p, s), plain.init(params), params), 3),
+        "optax.incremental_update, eager": (
+            looped(lambda s, p: incremental(p, s), copy(), params),
+            3,
+        ),
+    } | {name: (case, 3) for name, case in torch_peers(params).items()}
+    seconds = interleaved({name: case for name, (case, _) in cases.items()}, 15)
+    speed = {name: n * size(params) * CALLS / seconds[name] / 1e9 for name, (_, n) in cases.items()}
+    table(
+        ["Update alone", "ms", "GB/s", "Against a plain copy's GB/s"],
+        [(n, seconds[n] * 1000 / CALLS, speed[n], speed[n] / speed["plain copy"]) for n in cases],
+    )
+
+
+def compile_table() -> None:
+    rows = []
+    for label, options in {"ema": {}, "every=10": {"every": 10}}.items():
+        for leaves in (10, 100, 1000):  # The first run warms JAX up.
+            params = {str(i): jnp.ones((8, 8 + i % 16)) for i in range(leaves)}
+            link = jax_ema.ema(**options)
+            state, began = link.init(params), time.perf_counter()
+            lowered = jax.jit(link.update, donate_argnums=1).lower(params, state, params)
+            traced = time.perf_counter()
+            lowered.compile()
+            rows.append((label, leaves, traced - began, time.perf_counter() - traced))
+    table(["Link", "Leaves", "Trace, s", "Compile, s"], [row for row in rows if row[1] != 10])
+
+
+if __name__ == "__main__":
+    machine()
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
+    parts = {
+        "step": step_table,
+        "alone": alone_table,
+        "large": lambda: step_table(blocks=120, rounds=3, only=1),
+        "compile": compile_table,
+    }
+    for part in sys.argv[1:] or parts:
+        parts[part]()

@@ -1,0 +1,44 @@
+"""Averaged model weights for JAX.
+
+Each name is imported on first use: training does not load Orbax or Flax, and reading a PyTorch
+file does not load JAX.
+"""
+
+from typing import TYPE_CHECKING
+
+from jax_ema._errors import CheckpointError, EmaWarning
+from jax_ema._lazy import on_first_use
+
+if TYPE_CHECKING:
+    from jax_ema import checkpoint, posthoc, presets, pytorch, schedules
+    from jax_ema._core.link import Averager, averager, ema
+    from jax_ema._core.readers import ema_model, ema_params, set_ema
+    from jax_ema._core.state import WeightEmaState
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Averager",
+    "CheckpointError",
+    "EmaWarning",
+    "WeightEmaState",
+    "averager",
+    "checkpoint",
+    "ema",
+    "ema_model",
+    "ema_params",
+    "posthoc",
+    "presets",
+    "pytorch",
+    "schedules",
+    "set_ema",
+]
+
+__getattr__, __dir__ = on_first_use(
+    __name__,
+    {
+        "_core.link": ("Averager", "averager", "ema"),
+        "_core.readers": ("ema_model", "ema_params", "set_ema"),
+        "_core.state": ("WeightEmaState",),
+    },
+)

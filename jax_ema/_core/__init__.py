@@ -1,0 +1,1 @@
+"""The state, the update rule and the Optax link. Imports neither Orbax nor Flax."""

@@ -1,0 +1,203 @@
+"""The two ways to keep an average: as the last link of an Optax chain, or on its own."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import DTypeLike
+
+from jax_ema._core import blend, decay as decays, paths, placement
+from jax_ema._core.decay import Decay
+from jax_ema._core.rule import Leaves, Rule
+from jax_ema._core.state import WeightEmaState
+
+
+class Averager(NamedTuple):
+    """A pair of pure functions: `init(tree) -> state` and `update(tree, state) -> state`."""
+
+    init: Callable[[Any], WeightEmaState]
+    update: Callable[[Any, WeightEmaState], WeightEmaState]
+
+
+def ema(
+    decay: Decay | Mapping[str, Decay] = 0.9999,
+    *,
+    every: int = 1,
+    start: int = 0,
+    debias: bool = False,
+    mask: Any = None,
+    dtype: DTypeLike | None = None,
+    compensated: bool = False,
+    offload: bool = False,
+    switch_every: int | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Keeps a moving average of the weights. Make it the last link of `optax.chain`.
+
+    The average starts as a copy of the weights. Each call does `e += (1 - decay) * (p - e)`,
+    where `p` is the weights after this step, and passes the updates through. Integer, boolean
+    and key leaves are copied. A non-finite element never enters the average.
+
+    `optax.ema` is something else: it averages the updates.
+
+    >>> import jax.numpy as jnp, jax_ema, optax
+    >>> tx = optax.chain(optax.sgd(1.0), jax_ema.ema(0.75))
+    >>> params = {"w": jnp.array(8.0)}
+    >>> updates, state = tx.update({"w": jnp.array(4.0)}, tx.init(params), params)
+    >>> float(jax_ema.ema_params(state)["w"])
+    7.0
+
+    Args:
+        decay: A number in [0, 1]; or a schedule, given 0 on the first call after `start`; or a
+            dict of those by name, for several averages.
+        every: Act on each k-th call after `start`, with the product of the k decays.
+        start: For this many calls the average is a copy of the weights.
+        debias: Give the starting copy no share.
+        mask: As in `optax.masked`. Leaves that are left out take no memory.
+        dtype: The storage type; by default the leaf's own, but at least float32. bfloat16 rounds
+            stochastically and reproducibly.
+        compensated: Carry the rounding error, so that steps below the storage's resolution add up.
+        offload: Keep the average in host memory. Experimental.
+        switch_every: On each such call after `start`, return updates that move the weights onto
+            the average. A multiple of `every`.
+    """
+    rule = _rule(decay, every, start, debias, mask, dtype, compensated, offload)
+    if switch_every is not None:
+        switch_every = _setting("switch_every", switch_every, 1)
+        if len(rule.schedules) > 1:
+            raise ValueError("switch_every needs a single average to switch to; pass one decay.")
+        known = isinstance(switch_every, int) and isinstance(rule.every, int)
+        if known and switch_every % rule.every:
+            raise ValueError(f"switch_every={switch_every} must be a multiple of every={every}.")
+
+    @_compiled(rule, switch_every)
+    def step(old: Leaves, steps: Leaves, state: WeightEmaState) -> tuple[Leaves, WeightEmaState]:
+        moved = {path: w for path, w in old.items() if path in steps and _is_number(w, steps[path])}
+        new = old | optax.apply_updates(moved, {path: steps[path] for path in moved})
+        state = rule.advance(new, state)
+        if switch_every is None:
+            return {}, state
+        since = state.count - rule.start
+        return _switched((since > 0) & (since % switch_every == 0), moved, steps, state), state
+
+    def update(
+        updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra: Any
+    ) -> tuple[optax.Updates, WeightEmaState]:
+        if params is None:
+            raise ValueError(
+                "jax_ema.ema averages the weights, so it needs them: "
+                "call tx.update(grads, opt_state, params)."
+            )
+        old, steps = rule.checked(params, state), paths.named(updates)
+        # As in Equinox, a weight whose update is None stays as it is.
+        still = paths.holes(updates)
+        expected = {p: w for p, w in old.items() if paths.ancestor(p, still) is None}
+        steps = {path: steps[path] for path in old if path in steps}
+        if steps.keys() != expected.keys():
+            problems = paths.mismatch(expected, steps, ("the weights", "the updates"))
+            raise ValueError(f"The updates must have the structure of the weights.{problems}")
+        switched, state = step(old, steps, state)
+        return (paths.replaced(updates, switched) if switched else updates), state
+
+    return optax.GradientTransformationExtraArgs(rule.init, update)
+
+
+def averager(
+    decay: Decay | Mapping[str, Decay] = 0.9999,
+    *,
+    every: int = 1,
+    start: int = 0,
+    debias: bool = False,
+    mask: Any = None,
+    dtype: DTypeLike | None = None,
+    compensated: bool = False,
+    offload: bool = False,
+) -> Averager:
+    """Averages any pytree outside an optimizer, such as a teacher network or batch statistics.
+
+    The arguments, the rule and the state are those of `ema`.
+
+    >>> import jax.numpy as jnp, jax_ema
+    >>> average = jax_ema.averager(0.75)
+    >>> state = average.update({"w": jnp.array(4.0)}, average.init({"w": jnp.array(8.0)}))
+    >>> float(jax_ema.ema_params(state)["w"])
+    7.0
+    """
+    rule = _rule(decay, every, start, debias, mask, dtype, compensated, offload)
+    advance = _compiled(rule)(rule.advance)
+
+    def update(tree: Any, state: WeightEmaState) -> WeightEmaState:
+        return advance(rule.checked(tree, state), state)
+
+    return Averager(rule.init, update)
+
+
+def _compiled(rule: Rule, *settings: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Makes an eager call one fused program, unless the settings belong to an outer trace."""
+    values = (rule.every, rule.start, *settings, *(s._constant for s in rule.schedules.values()))
+    if any(isinstance(value, jax.core.Tracer) for value in values):
+        return lambda function: function
+    return lambda function: jax.jit(function, inline=True)
+
+
+def _is_number(weight: jax.Array, step: jax.Array) -> bool:
+    return not placement.is_key(weight) and step.dtype != jax.dtypes.float0
+
+
+def _switched(now: jax.Array, old: Leaves, steps: Leaves, state: WeightEmaState) -> Leaves:
+    (average,) = map(paths.named, state.weight_ema.values())
+    switched = {}
+    for path, weight in old.items():
+        if blend.is_averaged(weight):
+            dtype = blend.working_dtype(weight.dtype)
+            target = placement.to_device(average[path]).astype(weight.dtype)
+            jump = blend.widen(target, dtype) - blend.widen(weight, dtype)
+            switched[path] = jnp.where(now, jump.astype(steps[path].dtype), steps[path])
+    return switched
+
+
+def _rule(
+    decay: Decay | Mapping[str, Decay],
+    every: Any,
+    start: Any,
+    debias: bool,
+    mask: Any,
+    dtype: DTypeLike | None,
+    compensated: bool,
+    offload: bool,
+) -> Rule:
+    for name, flag in {"debias": debias, "compensated": compensated, "offload": offload}.items():
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, not {flag!r}.")
+    return Rule(
+        schedules=decays.by_name(decay),
+        every=_setting("every", every, 1),
+        start=_setting("start", start, 0),
+        debias=debias,
+        mask=mask,
+        dtype=None if dtype is None else _storage(dtype),
+        compensated=compensated,
+        offload=offload,
+    )
+
+
+def _setting(name: str, value: Any, low: int) -> Any:
+    return value if isinstance(value, jax.core.Tracer) else decays.whole(name, value, low)
+
+
+def _storage(dtype: Any) -> Any:
+    if isinstance(dtype, jax.Array):
+        raise TypeError(
+            "dtype arrived as an array. With optax.inject_hyperparams, "
+            "pass static_args=('dtype',)."
+        )
+    dtype = jnp.dtype(dtype)
+    if dtype.name not in ("bfloat16", "float32", "float64"):
+        raise ValueError(
+            f"An average cannot be stored in {dtype}: small steps would be lost. "
+            "Use float32, or bfloat16, which rounds stochastically."
+        )
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise ValueError("dtype=float64 needs jax_enable_x64. Or use compensated=True.")
+    return dtype

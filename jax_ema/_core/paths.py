@@ -1,0 +1,87 @@
+"""Names for the leaves of a pytree. Trees are always matched by these, never by position."""
+
+import sys
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any
+
+import jax
+import optax
+
+from jax_ema._errors import differences
+
+Path = tuple[str, ...]
+
+
+def spelled(key_path: Sequence[Any]) -> Path:
+    """A JAX key path as strings, the way Orbax stores it."""
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in key_path)
+
+
+def name_of(key_path: Sequence[Any]) -> Path:
+    return trimmed(spelled(key_path))
+
+
+def trimmed(path: Path) -> Path:
+    """A leaf's name: its path without trailing `value` levels.
+
+    NNX Variables and Linen boxes add that level in some places and not in others. Dropping it
+    cannot merge two leaves of one tree, since a leaf has no children.
+    """
+    while path[-1:] == ("value",):
+        path = path[:-1]
+    return path
+
+
+def parse(location: str) -> Path:
+    """The path written as `a/b/c`."""
+    return tuple(part for part in location.split("/") if part)
+
+
+def show(path: Path) -> str:
+    return "/".join(path) or "(root)"
+
+
+def is_hole(node: Any) -> bool:
+    """Whether the node stands for weights that a mask or a filter left out."""
+    return node is None or isinstance(node, optax.MaskedNode)
+
+
+def is_nnx(node: Any, class_name: str) -> bool:
+    """`isinstance` for an NNX class, without importing Flax."""
+    return isinstance(node, getattr(sys.modules.get("flax.nnx"), class_name, ()))
+
+
+def named(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> dict[Path, Any]:
+    return {name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)}
+
+
+def holes(tree: Any) -> set[Path]:
+    return {path for path, leaf in named(tree, is_hole).items() if is_hole(leaf)}
+
+
+def replaced(tree: Any, leaves: Mapping[Path, Any]) -> Any:
+    """A copy of the tree with the named leaves exchanged."""
+    return jax.tree.map_with_path(lambda path, leaf: leaves.get(name_of(path), leaf), tree)
+
+
+def ancestor(path: Path, among: Container[Path]) -> Path | None:
+    """The shortest of `among` that the path starts with."""
+    return next((path[:n] for n in range(len(path) + 1) if path[:n] in among), None)
+
+
+def below(leaves: Mapping[Path, Any], prefix: Path) -> dict[Path, Any]:
+    """The leaves under a prefix, named from there."""
+    n = len(prefix)
+    return {path[n:]: leaf for path, leaf in leaves.items() if path[:n] == prefix}
+
+
+def mismatch(left: Mapping[Path, Any], right: Mapping[Path, Any], sides: tuple[str, str]) -> str:
+    """Lists the names and shapes in which two trees differ; empty if they agree."""
+    texts = {path: show(path) for path in (*left, *right)}
+    if len(set(texts.values())) < len(texts):  # Some key holds a slash.
+        texts = {path: str(list(path)) for path in texts}
+    return differences(
+        {texts[path]: leaf for path, leaf in left.items()},
+        {texts[path]: leaf for path, leaf in right.items()},
+        sides,
+    )

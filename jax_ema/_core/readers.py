@@ -1,0 +1,140 @@
+"""Takes an average out of a state, or puts one in. Nothing is changed in place."""
+
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ema._core import decay, paths, placement, state as states
+from jax_ema._core.paths import Path
+from jax_ema._errors import listing
+
+Tree = TypeVar("Tree")
+
+
+def ema_params(state: Any, like: Any = None, *, name: str | None = None) -> Any:
+    """The averaged weights, in new buffers that survive a later donating step.
+
+    Args:
+        state: Any pytree that holds the average: an optimizer state, a `TrainState`, an
+            `nnx.Optimizer`. States over disjoint weights are merged.
+        like: The trained weights. The result has their structure, dtypes and placement, and takes
+            from them the leaves that a mask left out. Without it, those leaves are None.
+        name: Which average, where there are several.
+    """
+    states.warn_unless_last(state)
+    parts = states.choose(state, name)[1].values()
+    if like is not None:
+        return fill(like, parts)
+    return jax.tree.map(lambda leaf: jnp.copy(placement.to_device(leaf)), merged(parts))
+
+
+def ema_model(state: Any, model: Tree, *, name: str | None = None) -> Tree:
+    """A new, independent NNX or Equinox model with the averaged weights.
+
+    What the average does not cover, such as batch statistics or frozen weights, is copied from
+    `model`. `state` and `name` are as in `ema_params`.
+    """
+    if not paths.is_nnx(model, "Module"):
+        return ema_params(state, model, name=name)
+    from flax import nnx
+
+    graph, variables = nnx.split(model)
+    return nnx.merge(graph, ema_params(state, variables, name=name))
+
+
+def set_ema(state: Tree, tree: Any, *, count: int, name: str | None = None) -> Tree:
+    """A copy of `state` in which one average is `tree` and the counter is `count`.
+
+    The tree counts as a full average: debiasing ends, and any carried error is cleared. All the
+    averages of a state share its counter.
+    """
+    if not isinstance(count, jax.core.Tracer):
+        count = decay.whole("count", count, 0)
+    name, parts = states.choose(state, name)
+    values = paired(tree, parts.values(), "the new average")
+    old = paths.named(state)
+    new: dict[Path, Any] = {}
+    for at, part in parts.items():
+        new[*at, "count"] = count
+        new[*at, "filled", name] = states.FULL
+        new[*at, "last_rate", name], new[*at, "last_decay", name] = 0, 1
+        for path in paths.named(part):
+            new[*at, states.AVERAGES, name, *path] = values[path]
+        for path, leaf in paths.below(old, (*at, states.RESIDUALS, name)).items():
+            new[*at, states.RESIDUALS, name, *path] = np.zeros(leaf.shape, leaf.dtype)
+    new = {paths.trimmed(path): value for path, value in new.items()}
+    return paths.replaced(state, {p: placement.shaped_like(v, old[p]) for p, v in new.items()})
+
+
+def fill(
+    like: Any, parts: Collection[Any], take: Callable[[Any, Any], Any] = placement.shaped_like
+) -> Any:
+    """A copy of `like`, with `take(averaged leaf, like's leaf)` wherever the average has a leaf."""
+    leaves = paired(like, parts, "like")
+    averaged = leaves_of(parts)
+    empty = [p for p, leaf in leaves.items() if placement.is_abstract(leaf) and p not in averaged]
+    if empty:
+        raise ValueError(
+            "These leaves are not averaged, so `like` must hold their real values."
+            + listing("abstract", map(paths.show, empty))
+        )
+    new = {
+        path: take(averaged[path], leaf) if path in averaged else placement.shaped_like(leaf, leaf)
+        for path, leaf in leaves.items()
+    }
+    return paths.replaced(like, new)
+
+
+def leaves_of(parts: Iterable[Any]) -> dict[Path, Any]:
+    return {path: leaf for part in parts for path, leaf in paths.named(part).items()}
+
+
+def paired(tree: Any, parts: Collection[Any], side: str) -> dict[Path, Any]:
+    """The tree's leaves. Each must be averaged or be known to have been left out."""
+    leaves, averaged = paths.named(tree), leaves_of(parts)
+    left_out = set().union(*map(paths.holes, parts))
+    # In NNX, the optimizer's `wrt` filter leaves Variables out and keeps no trace of them.
+    if paths.is_nnx(tree, "State") or paths.is_nnx(tree, "Module"):
+        left_out.add(())
+    relevant = {
+        path: leaf
+        for path, leaf in leaves.items()
+        if path in averaged or (placement.is_array(leaf) and paths.ancestor(path, left_out) is None)
+    }
+    problems = paths.mismatch(relevant, averaged, (side, "the average"))
+    if problems:
+        raise ValueError(
+            f"The tree does not match the average.{problems}\n"
+            "Pass a tree with the structure of the one that init was given."
+        )
+    return leaves
+
+
+def merged(parts: Iterable[Any]) -> Any:
+    """One tree from disjoint parts, with None for what is left out and no optimizer wrappers."""
+
+    def unwrap(node: Any) -> Any:
+        node = node.get_value() if paths.is_nnx(node, "OptState") else node
+        return None if paths.is_hole(node) else node
+
+    def stop(node: Any) -> bool:
+        return paths.is_hole(node) or paths.is_nnx(node, "OptState")
+
+    return functools.reduce(_merge, (jax.tree.map(unwrap, part, is_leaf=stop) for part in parts))
+
+
+def _merge(left: Any, right: Any) -> Any:
+    if not jax.tree.leaves(left) or not jax.tree.leaves(right):
+        return right if left is None or jax.tree.leaves(right) else left
+    if isinstance(left, Mapping) and isinstance(right, Mapping):
+        keys = dict.fromkeys((*left, *right))
+        return type(left)({key: _merge(left.get(key), right.get(key)) for key in keys})  # type: ignore[call-arg]
+    ours, structure = jax.tree.flatten(left, lambda node: node is not left)
+    theirs, other = jax.tree.flatten(right, lambda node: node is not right)
+    if structure != other or jax.tree_util.treedef_is_leaf(structure):
+        raise ValueError("The states average unrelated trees. Pass only the one that you want.")
+    return structure.unflatten(map(_merge, ours, theirs))

@@ -1,0 +1,1 @@
+"""Orbax checkpoints: finding, reading, writing and restoring them by name."""

@@ -1,0 +1,63 @@
+"""Reads one average out of a checkpoint, and nothing else."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+
+from jax_ema._core import paths, readers, state as states
+from jax_ema._core.decay import DEFAULT_NAME
+from jax_ema._core.paths import Path
+from jax_ema._errors import CheckpointError
+from jax_ema._orbax.reading import Stored, adopt
+
+
+def locate(stored: Stored, name: str | None, at: Path = ()) -> dict[Path, Any]:
+    """The metadata of each part of an average, by the part's path in the checkpoint."""
+    tree = stored.subtree(at)
+    if stored.record.get("weights") == "ema" and name in (None, DEFAULT_NAME):
+        return {at: tree}  # A converted file, which holds the average alone.
+    with _naming(stored):
+        name, parts = states.choose(tree, name)
+    return {(*at, *state, states.AVERAGES, name): part for state, part in parts.items()}
+
+
+def load(stored: Stored, like: Any, name: str | None, at: Path = ()) -> Any:
+    """The average, shaped by `like` or else as nested dicts of NumPy arrays."""
+    parts = locate(stored, name, at)
+    with _naming(stored):
+        targets = {} if like is None else readers.paired(like, parts.values(), "like")
+    wanted = {
+        (*prefix, *path): targets.get(path)
+        for prefix, part in parts.items()
+        for path in paths.named(part)
+    }
+    values = stored.read(wanted)
+    loaded = [paths.replaced(part, paths.below(values, prefix)) for prefix, part in parts.items()]
+    with _naming(stored):
+        return plain(readers.merged(loaded)) if like is None else readers.fill(like, loaded, adopt)
+
+
+def plain(tree: Any) -> Any:
+    """Undoes what storage does to an NNX state: `value` levels, and indices that became strings."""
+    leaves = [paths.spelled(path) for path, _ in jax.tree.leaves_with_path(tree)]
+    if not all(path[-1:] == ("value",) and len(path) > 1 for path in leaves):
+        return tree
+
+    def unwrap(node: Any) -> Any:
+        if not isinstance(node, Mapping):
+            return node
+        if list(node) == ["value"] and not isinstance(node["value"], Mapping):
+            return node["value"]
+        return {int(key) if key.isdecimal() else key: unwrap(child) for key, child in node.items()}
+
+    return unwrap(tree)
+
+
+@contextlib.contextmanager
+def _naming(stored: Stored) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise CheckpointError(f"{stored.path}: {error}") from None

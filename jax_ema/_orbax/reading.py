@@ -1,0 +1,134 @@
+"""One stored checkpoint: its structure, and reads of chosen leaves."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from orbax.checkpoint import v1 as ocp
+
+from jax_ema._core import paths, placement
+from jax_ema._core.paths import Path
+from jax_ema._errors import CheckpointError, listing, nearest
+from jax_ema._orbax import folders
+from jax_ema._orbax.writing import clashes
+
+
+class Stored:
+    """A checkpoint from either Orbax API. Opening it reads no array.
+
+    `tree` holds each leaf's metadata in nested dicts and lists. Where the checkpoint has several
+    pytree items, or `by_item` is set, its top level is the items' names.
+    """
+
+    def __init__(self, location: folders.Location, step: int | None = None) -> None:
+        self.path = folders.locate(location, step)
+        self._items: dict[str | None, Any] = {}
+        self.other_items: list[str] = []
+        self._root = self.path
+        names: list[str | None]
+        if not (self.path / folders.TREE_FILE).exists():
+            names = list(self._list_items())
+        elif folders.is_checkpoint(self.path.parent) and not folders.step_record(self.path):
+            self._root, names = self.path.parent, [self.path.name]
+        else:
+            names = [None]
+        self.record = folders.our_record(self._root)
+        with self._explained():
+            for name in names:
+                self._items[name] = ocp.metadata(self._root, checkpointable_name=name).metadata
+        problems = "".join(
+            clashes(paths.spelled(key) for key, _ in jax.tree.leaves_with_path(item))
+            for item in self._items.values()
+        )
+        if problems:
+            raise CheckpointError(f"{self.path} lost data when it was saved.{problems}")
+        self.by_item = len(names) > 1
+
+    @property
+    def item_names(self) -> set[str | None]:
+        return {*self._items, *self.other_items}
+
+    @property
+    def tree(self) -> Any:
+        return self._items if self.by_item else next(iter(self._items.values()))
+
+    def subtree(self, at: Path) -> Any:
+        node = self.tree
+        for depth, key in enumerate(at):
+            children = dict(enumerate(node)) if isinstance(node, list | tuple) else node
+            children = {str(k): v for k, v in children.items()} if hasattr(children, "items") else {}
+            if key not in children:
+                near = nearest(key, None, dict.fromkeys(children))
+                raise CheckpointError(
+                    f"{self.path} has nothing at {paths.show(at[: depth + 1])}"
+                    + (f" (nearest: {near})." if near else ".")
+                    + listing("choose among", (paths.show((*at[:depth], k)) for k in children))
+                )
+            node = children[key]
+        return node
+
+    def read(self, wanted: Mapping[Path, Any]) -> dict[Path, Any]:
+        """Reads the named leaves in their stored types, each to where its target leaf lives.
+
+        A leaf whose target is committed to no device comes as a NumPy array.
+        """
+        found: dict[Path, Any] = {}
+        for name, item in self._items.items():
+            prefix = (str(name),) if self.by_item else ()
+            chosen = paths.below(wanted, prefix)
+            stored = paths.named(item)
+            targets = {path: _target(stored[path], like) for path, like in chosen.items()}
+            if targets:
+                request = paths.replaced(item, dict.fromkeys(stored, ...) | targets)
+                with self._explained():
+                    loaded = paths.named(ocp.load(self._root, request, checkpointable_name=name))
+                found |= {(*prefix, *path): loaded[path] for path in targets}
+        return found
+
+    def read_other(self, name: str) -> Any:
+        """An item that is no pytree, such as JSON."""
+        with self._explained():
+            return ocp.load_checkpointables(self._root, {name: None})[name]
+
+    def _list_items(self) -> list[str]:
+        children = sorted(child.name for child in self.path.iterdir() if child.is_dir())
+        trees = [name for name in children if (self.path / name / folders.TREE_FILE).exists()]
+        handlers = folders.step_record(self.path).get("item_handlers")
+        for name, handler in handlers.items() if isinstance(handlers, dict) else ():
+            if name not in trees and any(word in str(handler) for word in ("PyTree", "Standard")):
+                raise folders.damaged(self.path, f"{name}/{folders.TREE_FILE} is missing.")
+        if not trees:
+            raise folders.damaged(self.path, "it holds no tree of arrays.")
+        self.other_items = [name for name in children if name not in trees]
+        return trees
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Orbax and TensorStore raise many types, some of them bare.
+            raise folders.damaged(self.path, error) from error
+
+
+def adopt(value: Any, like: Any) -> Any:
+    """A leaf as Orbax read it, in the target's dtype and place."""
+    if placement.is_key(like):
+        data = jax.random.key_data(value) if placement.is_key(value) else value
+        return placement.shaped_like(jax.random.wrap_key_data(data, dtype=like.dtype), like)
+    if not placement.is_array(like):
+        return jnp.asarray(value) if isinstance(value, np.ndarray) else value
+    if isinstance(value, jax.Array) and value.dtype == like.dtype:
+        return placement.to_host(value) if placement.on_host(like) else value
+    return placement.shaped_like(value, like)
+
+
+def _target(stored: Any, like: Any) -> Any:
+    if not placement.is_array(stored):
+        return stored
+    sharding = placement.sharding_of(like)
+    if sharding is None or placement.is_key(like):
+        return np.broadcast_to(np.zeros((), stored.dtype), stored.shape)
+    return jax.ShapeDtypeStruct(stored.shape, stored.dtype, sharding=sharding)

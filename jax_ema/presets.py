@@ -1,0 +1,153 @@
+"""The rules of PyTorch's EMA libraries, as schedules that match them call for call.
+
+Each takes its library's own names and defaults. On a call that the library skips the decay is 1,
+and the average is neither read nor written.
+
+>>> import jax_ema
+>>> link = jax_ema.ema(jax_ema.presets.diffusers(use_ema_warmup=True))
+"""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from jax_ema import schedules
+from jax_ema._core.decay import Schedule, as_schedule, number, positive, whole
+
+__all__ = [
+    "averaged_model",
+    "diffusers",
+    "edm",
+    "ema_pytorch",
+    "karras_ema",
+    "lit_ema",
+    "mmengine",
+    "timm",
+    "torch_ema",
+    "ultralytics",
+]
+
+
+def ema_pytorch(
+    beta: float = 0.9999,
+    update_after_step: int = 100,
+    update_every: int = 10,
+    inv_gamma: float = 1.0,
+    power: float = 2 / 3,
+    min_value: float = 0.0,
+) -> Schedule:
+    """ema-pytorch's `EMA`. As there, `beta=1` freezes the average after the copies."""
+    beta, floor = number("beta", beta, 0, 1), number("min_value", min_value, 0, 1)
+    ramp = schedules.inverse(beta, inv_gamma, power, 1 if beta == 1 else min(floor, beta))
+    every = whole("update_every", update_every, 1)
+    return _copying_first("ema_pytorch", ramp._formula, update_after_step, every)
+
+
+def karras_ema(
+    sigma_rel: float | None = None, gamma: float | None = None, update_every: int = 100
+) -> Schedule:
+    """ema-pytorch's `KarrasEMA`, which leads `schedules.power` by one call."""
+    profile = schedules.power(sigma_rel=sigma_rel, gamma=gamma)
+    every = whole("update_every", update_every, 1)
+    return _copying_first("karras_ema", lambda xp, t: profile._formula(xp, t + 1), every=every)
+
+
+def diffusers(
+    decay: float = 0.9999,
+    min_decay: float = 0.0,
+    update_after_step: int = 0,
+    use_ema_warmup: bool = False,
+    inv_gamma: float = 1.0,
+    power: float = 2 / 3,
+) -> Schedule:
+    """diffusers' `EMAModel`."""
+    ramp = schedules.inverse(decay, inv_gamma, power) if use_ema_warmup else schedules.warmup(decay)
+    return _copying_first("diffusers", _at_least(min_decay, ramp), update_after_step)
+
+
+def torch_ema(decay: float, use_num_updates: bool = True) -> Schedule:
+    """torch-ema's `ExponentialMovingAverage`."""
+    if not use_num_updates:
+        return as_schedule(number("decay", decay, 0, 1))
+    ramp = schedules.warmup(decay)
+    return Schedule("presets.torch_ema(...)", lambda xp, t: ramp._formula(xp, t + 1))
+
+
+def lit_ema(
+    decay: float = 0.9999, use_num_upates: bool = True, *, use_num_updates: bool = True
+) -> Schedule:
+    """Stable Diffusion's `LitEma`, which rounds its decay to float32.
+
+    `use_num_upates` is its own spelling. Either spelling turns the ramp off.
+    """
+    rounded = float(np.float32(number("decay", decay, 0, 1)))
+    return torch_ema(rounded, use_num_upates and use_num_updates)
+
+
+def timm(
+    decay: float = 0.9999,
+    min_decay: float = 0.0,
+    update_after_step: int = 0,
+    use_warmup: bool = False,
+    warmup_gamma: float = 1.0,
+    warmup_power: float = 2 / 3,
+) -> Schedule:
+    """timm's `ModelEmaV3`, called with `step=1, 2, ...`. Without `step` it is a constant decay."""
+    ramp = _at_least(min_decay, schedules.inverse(decay, warmup_gamma, warmup_power))
+    formula = ramp if use_warmup else as_schedule(decay)._formula
+    return _copying_first("timm", formula, update_after_step)
+
+
+def averaged_model(decay: float | None = 0.999) -> Schedule:
+    """PyTorch's `AveragedModel` with `get_ema_multi_avg_fn(decay)`; None is its plain mean."""
+    if decay is None:
+        return schedules.uniform()
+    return _copying_first("averaged_model", as_schedule(number("decay", decay, 0, 1))._formula)
+
+
+def mmengine(momentum: float = 0.0002, interval: int = 1, gamma: float | None = None) -> Schedule:
+    """MMEngine's `ExponentialMovingAverage` or, given `gamma`, its `MomentumAnnealingEMA`."""
+    momentum = number("momentum", momentum, 0, 1)
+    scale = None if gamma is None else positive("gamma", gamma)
+
+    def formula(xp: ModuleType, t: Any) -> Any:
+        return momentum if scale is None else xp.maximum(momentum, scale / (scale + t))
+
+    return _copying_first("mmengine", formula, every=whole("interval", interval, 1))
+
+
+def ultralytics(decay: float = 0.9999, tau: float = 2000) -> Schedule:
+    """Ultralytics' `ModelEMA`: `decay * (1 - exp(-n / tau))` on call n."""
+    decay, tau = number("decay", decay, 0, 1), positive("tau", tau)
+    return Schedule(
+        "presets.ultralytics(...)", lambda xp, t: (1 - decay) + decay * xp.exp(-(t + 1.0) / tau)
+    )
+
+
+def edm(
+    batch_size: int = 512, ema_halflife_kimg: float = 500, ema_rampup_ratio: float | None = 0.05
+) -> Schedule:
+    """The half-life rule of EDM and StyleGAN3, counted in thousands of images."""
+    images = 1000 * positive("ema_halflife_kimg", ema_halflife_kimg)
+    return schedules.half_life(images / positive("batch_size", batch_size), ema_rampup_ratio)
+
+
+_Formula = Callable[[ModuleType, Any], Any]
+
+
+def _at_least(min_decay: float, schedule: Schedule) -> _Formula:
+    ceiling = 1 - number("min_decay", min_decay, 0, 1)
+    return lambda xp, t: xp.minimum(schedule._formula(xp, t), ceiling)
+
+
+def _copying_first(name: str, formula: _Formula, after: int = 0, every: int = 1) -> Schedule:
+    """Acts when `t % every == 0`: a copy while `t <= after`, then the formula at `t - after`."""
+    after = whole("update_after_step", after, 0)
+
+    def rate(xp: ModuleType, t: Any) -> Any:
+        acting = xp.where(t <= after, 1.0, formula(xp, xp.maximum(t - after, 1)))
+        return acting if every == 1 else xp.where(t % every == 0, acting, 0.0)
+
+    return Schedule(f"presets.{name}(...)", rate, _skips=every > 1)

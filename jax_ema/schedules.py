@@ -1,0 +1,97 @@
+"""Decays as functions of the count t = 0, 1, ...
+
+Each is an ordinary Optax-style schedule. Each also gives the update rule `1 - decay` at full
+relative precision, which a decay in float32 cannot.
+
+>>> from jax_ema import schedules
+>>> float(schedules.uniform()(3))
+0.75
+"""
+
+import math
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from jax_ema._core.decay import Schedule, number, positive
+
+__all__ = ["Schedule", "cosine", "half_life", "inverse", "power", "uniform", "warmup"]
+
+_WIDEST = 12**-0.5  # The sigma_rel of a plain mean.
+
+
+def warmup(decay: float, offset: float = 10) -> Schedule:
+    """`min(decay, (t + 1) / (t + offset))`."""
+    floor, offset = 1 - number("decay", decay, 0, 1), number("offset", offset, 1)
+    return Schedule(
+        f"warmup({decay}, offset={offset})",
+        lambda xp, t: xp.maximum(floor, (offset - 1) / (t + offset)),
+    )
+
+
+def inverse(
+    decay: float, inv_gamma: float = 1, power: float = 2 / 3, min_decay: float = 0
+) -> Schedule:
+    """`1 - (1 + t / inv_gamma) ** -power`, held within `[min_decay, decay]`."""
+    decay = number("decay", decay, 0, 1)
+    min_decay = number("min_decay", min_decay, 0, decay)
+    inv_gamma, power = positive("inv_gamma", inv_gamma), number("power", power)
+    return Schedule(
+        f"inverse({decay}, inv_gamma={inv_gamma}, power={power}, min_decay={min_decay})",
+        lambda xp, t: xp.clip((1 + t / inv_gamma) ** -power, 1 - decay, 1 - min_decay),
+    )
+
+
+def power(*, sigma_rel: float | None = None, gamma: float | None = None) -> Schedule:
+    """`(1 - 1 / (t + 1)) ** (gamma + 1)`, the profile of Karras et al. (arXiv 2312.02696).
+
+    Give either `gamma` or `sigma_rel`: the profile's width as a share of the run, at most 0.2887.
+    """
+    if (sigma_rel is None) == (gamma is None):
+        raise ValueError("Pass either sigma_rel or gamma, and not both.")
+    exponent = number("gamma", gamma) if sigma_rel is None else _gamma(sigma_rel)
+    return Schedule(
+        f"power(gamma={gamma})" if sigma_rel is None else f"power(sigma_rel={sigma_rel})",
+        lambda xp, t: -xp.expm1((exponent + 1) * xp.log1p(-1 / (t + 1.0))),
+        _gamma=exponent,
+    )
+
+
+def half_life(steps: float, rampup: float | None = None) -> Schedule:
+    """`0.5 ** (1 / min(steps, rampup * t))`: a weight's share halves in that many steps."""
+    steps = positive("steps", steps)
+    slope = None if rampup is None else positive("rampup", rampup)
+
+    def formula(xp: ModuleType, t: Any) -> Any:
+        life = xp.full(xp.shape(t), steps) if slope is None else xp.minimum(steps, slope * t)
+        return -xp.expm1(-math.log(2) / life)
+
+    return Schedule(f"half_life({steps}, rampup={rampup})", formula)
+
+
+def cosine(init_value: float, end_value: float, steps: int) -> Schedule:
+    """Half a cosine from `init_value` to `end_value`, then level, as in BYOL and DINO."""
+    first, last = number("init_value", init_value, 0, 1), number("end_value", end_value, 0, 1)
+    length = positive("steps", steps)
+
+    def formula(xp: ModuleType, t: Any) -> Any:
+        remaining = xp.sin(xp.maximum(steps - t, 0) * (math.pi / 2 / length)) ** 2
+        return (1 - last) * (1 - remaining) + (1 - first) * remaining
+
+    return Schedule(f"cosine({first}, {last}, {steps})", formula)
+
+
+def uniform() -> Schedule:
+    """`t / (t + 1)`: the plain mean of the weights after each step, as in SWA."""
+    return Schedule("uniform()", lambda xp, t: 1 / (t + 1.0))
+
+
+def _gamma(sigma_rel: float) -> float:
+    """Solves `sigma_rel ** 2 == (gamma + 1) / ((gamma + 2) ** 2 * (gamma + 3))`."""
+    if positive("sigma_rel", sigma_rel) > round(_WIDEST, 4):
+        raise ValueError(
+            f"sigma_rel must be at most {_WIDEST:.4f}, a plain mean's width, not {sigma_rel}."
+        )
+    k = float(sigma_rel) ** -2
+    return max(0.0, float(np.roots([1, 7, 16 - k, 12 - k]).real.max()))
