@@ -87,8 +87,10 @@ def spread(tree, mesh):
     """Shards each array's first axis, and replicates the scalars."""
 
     def put(leaf):
-        spec = jax.P("x") if leaf.ndim and leaf.shape[0] % 8 == 0 else jax.P()
-        return jax.device_put(leaf, jax.NamedSharding(mesh, spec))
+        spec = ["x"] if leaf.ndim and leaf.shape[0] % 8 == 0 else []
+        if mesh.explicit_axes:  # Spelled as jit spells its outputs.
+            spec += [None] * (leaf.ndim - len(spec))
+        return jax.device_put(leaf, jax.NamedSharding(mesh, jax.P(*spec)))
 
     return jax.tree.map(put, tree)
 

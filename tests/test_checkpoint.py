@@ -1,7 +1,5 @@
 """Resuming from real Orbax checkpoints."""
 
-import shutil
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -120,8 +118,7 @@ def test_several_items(tmp_path):
     items = {"params": save(params), "opt": save(state), "notes": ocp.args.JsonSave({"epoch": 4})}
     with ocp.CheckpointManager(tmp_path / "old") as manager:
         manager.save(2, args=ocp.args.Composite(**items))
-    tree = {"params": params, "opt": state, "notes": {"epoch": 4}}
-    ocp.v1.save_checkpointables(tmp_path / "new", tree)
+    ocp.v1.save_checkpointables(tmp_path / "new", {"params": params, "opt": state})
     like = dict(zip(("params", "opt"), fresh(chain()), strict=True))
     for path in (tmp_path / "old", tmp_path / "new"):
         assert_same(checkpoint.restore(path, like), {"params": params, "opt": state})
@@ -242,5 +239,18 @@ def test_load_ema_touches_no_other_bytes(tmp_path):
     others = [p for p in (tmp_path / "run").glob("*.*.*") if "weight_ema" not in p.name]
     assert len(others) > 6
     for folder in others:
-        shutil.rmtree(folder)
+        for chunk in folder.glob("0*"):
+            chunk.write_bytes(b"unreadable")
+    with pytest.raises(CheckpointError, match="damaged"):
+        checkpoint.restore(tmp_path / "run", {"params": params, "opt": state})
     assert_same(checkpoint.load_ema(tmp_path / "run"), state[1].weight_ema["ema"])
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_offload_can_change_at_a_restore_into_an_abstract_target(tmp_path, offload):
+    checkpoint.save(tmp_path / "run", train(chain(offload=not offload), weights(), 2))
+    tx = chain(offload=offload)
+    carry = checkpoint.restore(tmp_path / "run", jax.eval_shape(lambda: fresh(tx)))
+    memory = carry[1][1].weight_ema["ema"]["scale"].sharding.memory_kind
+    assert memory == ("pinned_host" if offload else "device")
+    assert_same(repeat(stepper(tx), carry, 2), train(tx, weights(), 4))

@@ -12,7 +12,7 @@ import optax
 from jax_ema._core import blend, paths, placement, timing
 from jax_ema._core.decay import Schedule
 from jax_ema._core.paths import Path
-from jax_ema._core.state import FRESH, FULL, WeightEmaState
+from jax_ema._core.state import FRESH, FULL, OFFLOADED, WeightEmaState
 from jax_ema._errors import listing
 
 Leaves = dict[Path, Any]
@@ -152,7 +152,7 @@ class Rule:
         return {
             **{k: np.int32(v) if isinstance(v, int) else v.astype("i4") for k, v in values.items()},
             "debias": np.bool_(self.debias),
-            "offload": np.bool_(self.offload),
+            "offload": OFFLOADED(1) if self.offload else np.False_,
         }
 
     def _selected(self, tree: Any) -> Leaves:

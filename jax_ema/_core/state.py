@@ -45,6 +45,10 @@ class WeightEmaState(NamedTuple):
 FRESH = {"last_decay": np.float32(1), "last_rate": np.float32(0), "filled": np.zeros(2, "f4")}
 FULL = np.array([1, 0], np.float32)
 
+# The `offload` field has this dtype when it is on, and bool when it is off. `jax.eval_shape` drops
+# values and memory kinds but keeps dtypes, so an abstract state still says where it belongs.
+OFFLOADED = np.uint8
+
 
 def find(tree: Any) -> dict[Path, Mapping[str, Any]]:
     """The fields of every state in the tree, by path. Orbax and NNX keep fields, not classes."""

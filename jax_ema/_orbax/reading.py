@@ -1,6 +1,7 @@
 """One stored checkpoint: its structure, and reads of chosen leaves."""
 
 import contextlib
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -38,7 +39,7 @@ class Stored:
         self.record = folders.our_record(self._root)
         with self._explained():
             for name in names:
-                self._items[name] = ocp.metadata(self._root, checkpointable_name=name).metadata
+                self._items[name] = self._metadata(name)
         problems = "".join(
             clashes(paths.spelled(key) for key, _ in jax.tree.leaves_with_path(item))
             for item in self._items.values()
@@ -92,6 +93,17 @@ class Stored:
         """An item that is no pytree, such as JSON."""
         with self._explained():
             return ocp.load_checkpointables(self._root, {name: None})[name]
+
+    def _metadata(self, name: str | None) -> Any:
+        # Orbax reports an array that it cannot open as None, which would pass for a masked leaf.
+        index = json.loads((self._root / (name or "") / folders.TREE_FILE).read_bytes())
+        entries = index["tree_metadata"].values()
+        expected = sum(not entry["value_metadata"]["skip_deserialize"] for entry in entries)
+        tree = ocp.metadata(self._root, checkpointable_name=name).metadata
+        lost = expected - len(jax.tree.leaves(tree))
+        if lost > 0:
+            raise ValueError(f"{lost} of its {expected} arrays cannot be opened.")
+        return tree
 
     def _list_items(self) -> list[str]:
         children = sorted(child.name for child in self.path.iterdir() if child.is_dir())

@@ -30,13 +30,14 @@ def restore(stored: Stored, like: Any, init_ema_from: str | None) -> Any:
 def _restore(stored: Stored, like: Any, init_ema_from: str | None) -> Any:
     wanted, held = paths.named(like), paths.named(stored.tree)
     ours = list(states.find(like))
+    held |= {(*at, "offload"): np.False_ for at in states.find(stored.tree)}  # Either dtype fits.
     source = _sources(held, wanted, ours if init_ema_from is not None else [])
     new = {p: at for p in wanted if p not in source and (at := paths.ancestor(p, ours)) is not None}
     fresh = new if init_ema_from is not None else {}
     _check(stored, {p: held[s] for p, s in source.items()}, _without(wanted, fresh), bool(new))
     copies = _copies(stored, fresh, _without(wanted, fresh), paths.parse(init_ema_from or ""))
 
-    wanted |= _offloaded(stored, wanted, source, ours)
+    wanted |= _host_targets(wanted, ours)
     loaded = stored.read({source[path]: wanted[path] for path in source})
     values = {path: adopt(loaded.pop(source[path]), wanted[path]) for path in source}
     for path, at in fresh.items():
@@ -125,23 +126,20 @@ def _first_value(path: Path, like: Any) -> Any:
     return (states.FRESH | _NEW_STATE)[field]
 
 
-def _offloaded(stored: Stored, wanted: Leaves, source: dict[Path, Path], ours: list[Path]) -> Leaves:
-    """Host targets for abstract averages that were saved from the host.
+def _host_targets(wanted: Leaves, ours: list[Path]) -> Leaves:
+    """Host targets for offloaded averages, whose memory kind `jax.eval_shape` has dropped.
 
-    `jax.eval_shape` drops the memory kind, and a donating step that finds the average on the
-    device can abort the process.
+    A donating step that finds such an average on the device aborts the process.
     """
     targets = {}
     for at in ours:
-        flag = (*at, "offload")
-        if flag not in source or not placement.is_abstract(wanted[flag]):
+        if wanted[*at, "offload"].dtype != states.OFFLOADED:
             continue
-        if stored.read({source[flag]: None})[source[flag]]:
-            anywhere = placement.replicated(wanted.values()) or jnp.zeros(()).sharding
-            for field in (states.AVERAGES, states.RESIDUALS):
-                for path, leaf in paths.below(wanted, (*at, field)).items():
-                    host = (placement.sharding_of(leaf) or anywhere).with_memory_kind(placement.HOST)
-                    targets[*at, field, *path] = leaf.update(sharding=host)
+        anywhere = placement.replicated(wanted.values()) or jnp.zeros(()).sharding
+        for field in (states.AVERAGES, states.RESIDUALS):
+            for path, leaf in paths.below(wanted, (*at, field)).items():
+                host = (placement.sharding_of(leaf) or anywhere).with_memory_kind(placement.HOST)
+                targets[*at, field, *path] = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=host)
     return targets
 
 

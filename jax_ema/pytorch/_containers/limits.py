@@ -1,0 +1,24 @@
+"""Bounds on what a file may declare. Each is far above any real checkpoint."""
+
+NESTING = 200
+PICKLE_OPCODES = 30_000_000
+PICKLE_STACK = 1_000_000
+OBJECTS = 5_000_000
+NAME_BYTES = 2**30
+JSON_BYTES = 2**28
+# A tensor may be larger than its storage, since `expand` repeats elements, but not beyond this.
+EXPANDED_BYTES = 2**32
+
+
+class Malformed(Exception):
+    """The bytes are not a readable checkpoint. Whoever knows the file's name reports it."""
+
+
+def require(condition: object, cause: str) -> None:
+    if not condition:
+        raise Malformed(cause)
+
+
+def within(value: int, limit: int, what: str) -> None:
+    if value > limit:
+        raise Malformed(f"it passes the limit of {limit:,} {what}")

@@ -1,0 +1,370 @@
+"""The table of layer kinds. Each says how its tensors correspond, in both directions."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jax_ema._errors import CheckpointError
+
+Shapes = Mapping[str, tuple[int, ...]]
+# A pattern for a PyTorch name, and the tensor's place in it if several are packed there.
+Spelling = tuple[str, int | None]
+
+
+def _same(array: np.ndarray) -> np.ndarray:
+    return array
+
+
+@dataclasses.dataclass(frozen=True)
+class Link:
+    """How some of a layer's PyTorch tensors correspond to some of its Flax leaves.
+
+    A list of links is a layer kind, for `kind`. A link applies where the layer has its leaves.
+
+    >>> from jax_ema.pytorch import Link
+    >>> offset_norm = [Link("weight", "scale", lambda w: w + 1, lambda scale: scale - 1)]
+
+    Attributes:
+        torch: A name, or several, relative to the layer.
+        flax: Likewise.
+        to_flax: From NumPy arrays, one for each PyTorch name, to one for each Flax name.
+        to_torch: The reverse.
+    """
+
+    torch: str | tuple[str, ...]
+    flax: str | tuple[str, ...]
+    to_flax: Callable[..., Any] = _same
+    to_torch: Callable[..., Any] = _same
+
+
+@dataclasses.dataclass(frozen=True)
+class Spelled(Link):
+    """A link whose tensors PyTorch names in several ways. The first is the one to export."""
+
+    spellings: tuple[Spelling, ...] = (("{}", None),)
+    packed_axis: int = 0
+
+
+Kind = Callable[[Shapes], Iterator[Link]]
+
+
+def _kernel(shapes: Shapes, name: str = "kernel", rank: int | None = None) -> tuple[int, ...]:
+    shape = shapes.get(name, (0,) * (rank or 2))
+    if rank is not None and len(shape) != rank:
+        raise CheckpointError(
+            f"its {name} has the shape {list(shape)}, where its kind has {rank} axes. For blocks "
+            "that are stacked for scan, add a stack(...) rule."
+        )
+    return shape
+
+
+def _dense(shapes: Shapes, at: str = "", inputs: int = 1, conv1d: bool = False) -> list[Spelled]:
+    """A matrix and its bias. Flax may split either of the matrix's axes into several."""
+    shape = shapes.get(f"{at}kernel", ())
+    matrix = math.prod(shape[:inputs]), math.prod(shape[inputs:])
+    turn: Callable[..., Any] = _same if conv1d else np.transpose
+    weight = Spelled(
+        f"{at}weight",
+        f"{at}kernel",
+        lambda w: turn(w).reshape(shape),
+        lambda k: turn(k.reshape(matrix)),
+        packed_axis=int(conv1d),
+    )
+    return [weight, Spelled(f"{at}bias", f"{at}bias", lambda b: b.reshape(shape[inputs:]), np.ravel)]
+
+
+def linear(shapes: Shapes, inputs: int = 1, outputs: int = 1, conv1d: bool = False) -> Iterator[Link]:
+    _kernel(shapes, rank=inputs + outputs)
+    yield from _dense(shapes, "", inputs, conv1d)
+
+
+def flattened(shapes: Shapes, features: tuple[int, ...]) -> Iterator[Link]:
+    """PyTorch flattens channels first, and Flax channels last."""
+    size, out = _kernel(shapes, rank=2)
+    if size not in (0, math.prod(features)):
+        raise CheckpointError(f"it takes {size} inputs, which is not the product of {features}.")
+    channels, *space = features
+    yield Link(
+        "weight",
+        "kernel",
+        lambda w: np.moveaxis(w.reshape(out, *features), 1, -1).reshape(out, size).T,
+        lambda k: np.moveaxis(k.T.reshape(out, *space, channels), -1, 1).reshape(out, size),
+    )
+
+
+def conv(shapes: Shapes) -> Iterator[Link]:
+    """(out, in, *space) and (*space, in, out). It also serves `transpose_kernel=True`."""
+    ends = (0, 1), (-1, -2)
+    yield Link(
+        "weight", "kernel", lambda w: np.moveaxis(w, *ends), lambda k: np.moveaxis(k, *ends[::-1])
+    )
+
+
+def _flipped(weight: np.ndarray) -> np.ndarray:
+    return np.flip(weight, tuple(range(2, weight.ndim)))
+
+
+def conv_transpose(shapes: Shapes) -> Iterator[Link]:
+    """(in, out, *space) and (*space, in, out), with space reversed."""
+    yield Link(
+        "weight",
+        "kernel",
+        lambda w: np.moveaxis(_flipped(w), (0, 1), (-2, -1)),
+        lambda k: _flipped(np.moveaxis(k, (-2, -1), (0, 1))),
+    )
+
+
+def embedding(shapes: Shapes) -> Iterator[Link]:
+    yield Link("weight", "embedding")
+
+
+# Flax does not count batches. A link without leaves is optional on import.
+_BATCH_COUNT = Link("num_batches_tracked", (), lambda count: (), lambda: np.zeros((), np.int64))
+
+
+def norm(shapes: Shapes) -> Iterator[Link]:
+    yield Link("weight", "scale")
+    if "mean" in shapes and "var" in shapes:
+        yield from (Link("running_mean", "mean"), Link("running_var", "var"), _BATCH_COUNT)
+
+
+def prelu(shapes: Shapes) -> Iterator[Link]:
+    yield Link("weight", "negative_slope", lambda w: w.reshape(shapes["negative_slope"]), np.ravel)
+
+
+def _projections(links: list[list[Spelled]], packed: bool, conv1d: bool = False) -> Iterator[Link]:
+    """Gives the links of query, key, value and output the names that PyTorch models use."""
+    for part, (letter, pair) in enumerate(zip("qkvo", links, strict=True)):
+        for link, leaf in zip(pair, ("weight", "bias"), strict=True):
+            spellings: list[Spelling] = [(f"{letter}_proj.{leaf}", None), ("{}", None)]
+            if letter == "o":
+                first = ["c_proj"] * conv1d + ["out_proj", "to_out.0", "proj"]
+                spellings[:0] = [(f"{name}.{leaf}", None) for name in first]
+            else:
+                spellings[:0] = [(f"c_attn.{leaf}", part)] * conv1d + [
+                    *[(f"in_proj_{leaf}", part)] * (packed or leaf == "bias"),
+                    (f"{letter}_proj_{leaf}", None),
+                    (f"to_{letter}.{leaf}", None),
+                    (f"qkv.{leaf}", part),
+                ]
+            yield dataclasses.replace(link, spellings=tuple(spellings))
+
+
+def attention(shapes: Shapes, conv1d: bool = False) -> Iterator[Link]:
+    names = ("query.", "key.", "value.", "out.")
+    kernels = [_kernel(shapes, f"{at}kernel", 3) for at in names]
+    links = [_dense(shapes, at, 2 if at == "out." else 1, conv1d) for at in names]
+    return _projections(links, len(set(kernels[:3])) == 1, conv1d)
+
+
+def _recurrent(torch: str | tuple[str, ...], flax: Any, *functions: Any) -> Link:
+    """A cell's tensors, which a one-layer `LSTM` or `GRU` module spells with a suffix."""
+    return Spelled(torch, flax, *functions, spellings=(("{}", None), ("{}_l0", None)))  # type: ignore[misc]
+
+
+def _gate_names(shapes: Shapes, side: str, gates: str, leaf: str) -> tuple[str, ...]:
+    """Flax has one dense layer for all gates, or one for each. NNX spells `if` as `if_`."""
+    if f"dense_{side}.kernel" in shapes:
+        return (f"dense_{side}.{leaf}",)
+    names = (side + gate for gate in gates)
+    return tuple(f"{name}_.{leaf}" if f"{name}_.kernel" in shapes else f"{name}.{leaf}" for name in names)
+
+
+def _gate_kernels(shapes: Shapes, gates: str) -> Iterator[Link]:
+    for side in "ih":
+        names = _gate_names(shapes, side, gates, "kernel")
+        yield _recurrent(
+            f"weight_{side}h",
+            names,
+            lambda w, count=len(names): tuple(np.split(w.T, count, axis=1)),
+            lambda *kernels: np.concatenate(kernels, axis=1).T,
+        )
+
+
+def _summed_biases(names: tuple[str, ...]) -> Link:
+    """PyTorch has two biases for each gate, and only their sum matters."""
+    return _recurrent(
+        ("bias_ih", "bias_hh"),
+        names,
+        lambda ih, hh: tuple(np.split(_total(ih, hh), len(names))),
+        lambda *biases: (np.concatenate(biases), np.zeros_like(np.concatenate(biases))),
+    )
+
+
+def _total(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return a.astype(np.float64) + b.astype(np.float64)
+
+
+def lstm(shapes: Shapes) -> Iterator[Link]:
+    yield from _gate_kernels(shapes, "ifgo")
+    yield _summed_biases(_gate_names(shapes, "h", "ifgo", "bias"))
+
+
+def _gru_biases(names: tuple[str, ...], apart: str | None) -> Link:
+    """The reset gate multiplies the last third of `bias_hh`, so that cannot join the sum."""
+
+    def to_flax(ih: np.ndarray, hh: np.ndarray) -> tuple[np.ndarray, ...]:
+        n = len(hh) // 3
+        summed = np.split(np.concatenate([_total(ih, hh)[: 2 * n], ih[2 * n :]]), len(names))
+        if apart is None and hh[2 * n :].any():
+            raise CheckpointError(
+                "nnx.GRUCell has no place for the last third of bias_hh. Give it one with "
+                "`cell.dense_h = nnx.Linear(hidden, 3 * hidden, rngs=rngs)`."
+            )
+        return (*summed, hh[2 * n :]) if apart else tuple(summed)
+
+    def to_torch(*biases: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        ih = np.concatenate(biases[: len(names)])
+        hh = np.zeros_like(ih)
+        hh[2 * len(ih) // 3 :] = biases[-1] if apart else 0
+        return ih, hh
+
+    return _recurrent(("bias_ih", "bias_hh"), (*names, apart) if apart else names, to_flax, to_torch)
+
+
+def gru(shapes: Shapes) -> Iterator[Link]:
+    yield from _gate_kernels(shapes, "rzn")
+    if "dense_h.bias" in shapes:
+        yield from (_recurrent(f"bias_{side}h", f"dense_{side}.bias") for side in "ih")
+    else:
+        apart = "hn.bias" if "hn.bias" in shapes else None
+        yield _gru_biases(_gate_names(shapes, "i", "rzn", "bias"), apart)
+
+
+def bare(shapes: Shapes) -> Iterator[Link]:
+    """Leaves that no link claims keep their names and axes."""
+    return iter(())
+
+
+def equinox_conv(shapes: Shapes, transposed_groups: int | None = None) -> Iterator[Link]:
+    def regroup(weight: np.ndarray) -> np.ndarray:  # Its own inverse.
+        grouped = weight.reshape(transposed_groups or 1, -1, *weight.shape[1:]).swapaxes(1, 2)
+        return _flipped(grouped.reshape(-1, *grouped.shape[2:]))
+
+    yield Link("bias", "bias", lambda b: b.reshape(shapes["bias"]), np.ravel)
+    if transposed_groups:
+        yield Link("weight", "weight", regroup, regroup)
+
+
+def equinox_attention(shapes: Shapes) -> Iterator[Link]:
+    names = ("query_proj", "key_proj", "value_proj", "output_proj")
+    links = [[Spelled(f"{at}.{leaf}", f"{at}.{leaf}") for leaf in ("weight", "bias")] for at in names]
+    return _projections(links, len({shapes[f"{at}.weight"] for at in names[:3]}) == 1)
+
+
+def equinox_cell(shapes: Shapes) -> Iterator[Link]:
+    yield from (_recurrent(name, name) for name in ("weight_ih", "weight_hh"))
+    yield _gru_biases(("bias",), "bias_n") if "bias_n" in shapes else _summed_biases(("bias",))
+
+
+def equinox_batch_norm(shapes: Shapes, momentum: float) -> Iterator[Link]:
+    """Its "batch" mode divides the statistics by `1 - momentum ** count`."""
+
+    def debiased(mean: Any, var: Any, count: Any) -> tuple[Any, ...]:
+        share = 1 - momentum ** int(count) if count else 1
+        return (mean / share).astype(mean.dtype), (var / share).astype(var.dtype)
+
+    stats = ("running_mean", "running_var")
+    yield Link(
+        stats,
+        ("ema_state_index.0", "ema_state_index.1", "ema_first_time_index"),
+        lambda mean, var: (mean, var, np.array(False)),
+        lambda mean, var, first_time: (mean, var),
+    )
+    yield Link(
+        stats,
+        ("batch_state_index.0", "batch_state_index.1", "batch_counter"),
+        lambda mean, var: (mean, var, np.array(2**30)),
+        debiased,
+    )
+    yield _BATCH_COUNT
+
+
+KINDS: dict[str, Kind] = {
+    "linear": linear,
+    "gpt2_conv1d": functools.partial(linear, conv1d=True),
+    "conv": conv,
+    "conv_transpose": conv_transpose,
+    "embedding": embedding,
+    "norm": norm,
+    "attention": attention,
+    "gpt2_attention": functools.partial(attention, conv1d=True),
+    "lstm": lstm,
+    "gru": gru,
+    "bare": bare,
+}
+
+
+def _always(kind: Kind) -> Callable[[Any], Kind]:
+    return lambda layer: kind
+
+
+def _general(inputs: Any, outputs: Any) -> Kind:
+    return functools.partial(linear, inputs=int(np.size(inputs)), outputs=int(np.size(outputs)))
+
+
+_NORMS = ("BatchNorm", "LayerNorm", "GroupNorm", "InstanceNorm", "RMSNorm")
+# By package and class name, so that Equinox need not be installed. NNX and Linen share entries.
+_CLASSES: dict[str, Callable[[Any], Kind]] = {
+    **{f"flax.{name}": _always(norm) for name in _NORMS},
+    "flax.Linear": _always(linear),
+    "flax.Dense": _always(linear),
+    "flax.LinearGeneral": lambda layer: _general(layer.axis, layer.out_features),
+    "flax.DenseGeneral": lambda layer: _general(layer.axis, layer.features),
+    "flax.Conv": _always(conv),
+    "flax.ConvTranspose": lambda layer: conv if layer.transpose_kernel else conv_transpose,
+    "flax.Embed": _always(embedding),
+    "flax.PReLU": _always(prelu),
+    "flax.MultiHeadAttention": _always(attention),
+    "flax.MultiHeadDotProductAttention": _always(attention),
+    "flax.LSTMCell": _always(lstm),
+    "flax.OptimizedLSTMCell": _always(lstm),
+    "flax.GRUCell": _always(gru),
+    "equinox.Conv": _always(equinox_conv),
+    "equinox.ConvTranspose": lambda m: functools.partial(equinox_conv, transposed_groups=m.groups),
+    "equinox.BatchNorm": lambda m: functools.partial(equinox_batch_norm, momentum=m.momentum),
+    "equinox.PReLU": _always(prelu),
+    "equinox.MultiheadAttention": _always(equinox_attention),
+    "equinox.LSTMCell": _always(equinox_cell),
+    "equinox.GRUCell": _always(equinox_cell),
+}
+
+
+def class_names(layer: Any) -> list[str]:
+    return [f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in type(layer).__mro__]
+
+
+def of_class(layer: Any) -> Kind:
+    return next((_CLASSES[name](layer) for name in class_names(layer) if name in _CLASSES), bare)
+
+
+def of_leaves(name: str, shapes: Shapes) -> Kind:
+    """The kind of a layer that has no class, as in Linen variables, from its leaves' names."""
+    if all(len(shapes.get(f"{at}.kernel", ())) == 3 for at in ("query", "key", "value", "out")):
+        return attention
+    if "dense_i.kernel" in shapes and len(hidden := shapes.get("dense_h.kernel", ())) == 2:
+        return {3 * hidden[0]: gru, 4 * hidden[0]: lstm}.get(hidden[1], bare)
+    for kind, gates in ((lstm, ("ii", "hi", "ig", "hg")), (gru, ("ir", "hr", "in", "hn"))):
+        if all(f"{gate}.kernel" in shapes for gate in gates):
+            return kind
+    own = {leaf for leaf in shapes if "." not in leaf}
+    if len(kernel := shapes.get("kernel", ())) > 2:
+        if kernel[-1] == kernel[-2] and not name.startswith("Conv_"):
+            raise CheckpointError(
+                f"its kernel {list(kernel)} fits a Conv and a ConvTranspose alike. Pass "
+                'rules=linen_rules(module, *inputs) or kind(name, "conv"); for NNX, pass the '
+                "model in place of its state."
+            )
+        return conv
+    if len(kernel) == 2:
+        return linear
+    if len(own) == len(shapes):
+        for kind, leaves in ((embedding, {"embedding"}), (prelu, {"negative_slope"})):
+            if own == leaves:
+                return kind
+        return norm if own <= {"scale", "bias", "mean", "var"} else bare
+    return bare
