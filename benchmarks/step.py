@@ -154,7 +154,9 @@ def alone_table() -> None:
         return jax.tree.map(jnp.copy, params)
 
     plain, half = jax_ema.averager(), jax_ema.averager(dtype="bfloat16")
-    overwrite = jax.jit(lambda old, p: jax.tree.map(jnp.negative, p), donate_argnums=0, keep_unused=True)
+    overwrite = jax.jit(
+        lambda old, p: jax.tree.map(jnp.negative, p), donate_argnums=0, keep_unused=True
+    )
     cases = {  # With the bytes that each must move, in models.
         "plain copy": (looped(overwrite, copy(), params), 2),
         "averager": (donating(plain.update, plain.init(params)), 3),

@@ -8,9 +8,6 @@ alone. In each, `path` is one checkpoint or a manager's folder of steps, from ei
 import os
 from typing import Any, TypeVar
 
-import jax
-import jax.numpy as jnp
-
 from jax_ema._core import paths
 from jax_ema._orbax import averages, restoring, writing
 from jax_ema._orbax.reading import Stored
@@ -70,12 +67,7 @@ def load_ema(
         step: The step to take from a folder; by default the latest finished one.
         at: The path of a subtree, such as `"generator"`, where there are several optimizers.
     """
-    average = averages.load(Stored(path, step), like, name, paths.parse(at or ""))
-    if like is not None:
-        return average
-    leaves, structure = jax.tree.flatten(average)
-    del average
-    for index, leaf in enumerate(leaves):  # One at a time, so that no second copy builds up.
-        if hasattr(leaf, "dtype") and jnp.result_type(leaf) == leaf.dtype:
-            leaves[index] = jax.device_put(leaf).block_until_ready()
-    return structure.unflatten(leaves)
+    stored, subtree = Stored(path, step), paths.parse(at or "")
+    if like is None:
+        return averages.on_device(averages.load(stored, None, name, subtree))
+    return averages.load(stored, like, name, subtree)

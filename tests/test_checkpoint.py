@@ -135,16 +135,28 @@ def test_resume_onto_another_device_count_from_an_eager_init(tmp_path, kind):
     restored = checkpoint.restore(tmp_path / "run", (params, tx.init(params)))
     assert restored[1][1].weight_ema["ema"]["scale"].sharding == params["scale"].sharding
     assert_same(repeat(stepper(tx), restored, 2), train(tx, weights(), 4))
-    abstract = jax.tree.map(lambda p: jax.ShapeDtypeStruct(p.shape, "f4", sharding=p.sharding), params)
+    abstract = jax.tree.map(
+        lambda p: jax.ShapeDtypeStruct(p.shape, "f4", sharding=p.sharding), params
+    )
     loaded = checkpoint.load_ema(tmp_path / "run", abstract)["scale"]
     assert (loaded.sharding, loaded.dtype) == (params["scale"].sharding, jnp.float32)
 
 
 @pytest.mark.parametrize("array", [jnp.zeros, np.zeros])
 def test_every_leaf_that_does_not_fit_is_listed_with_both_sides(tmp_path, array):
-    saved = {"a": jnp.ones(64), "b": jnp.ones(2), "head": jnp.ones(3), "wide": jnp.ones(1, "bfloat16")}
+    saved = {
+        "a": jnp.ones(64),
+        "b": jnp.ones(2),
+        "head": jnp.ones(3),
+        "wide": jnp.ones(1, "bfloat16"),
+    }
     checkpoint.save(tmp_path / "run", saved)
-    like = {"a": array(2048, "f4"), "b": array(2, "f2"), "heads": array(3, "f4"), "wide": array(1, "f4")}
+    like = {
+        "a": array(2048, "f4"),
+        "b": array(2, "f2"),
+        "heads": array(3, "f4"),
+        "wide": array(1, "f4"),
+    }
     with pytest.raises(CheckpointError) as error:
         checkpoint.restore(tmp_path / "run", like)
     for line in (
@@ -211,7 +223,9 @@ def test_nnx_turns_the_average_on_mid_run(tmp_path):
     run = nnx_run(optax.adam(0.1))
     nnx_step(*run)
     checkpoint.save(tmp_path / "run", nnx_tree(*run))
-    restored = checkpoint.restore(tmp_path / "run", nnx_tree(*nnx_run(chain(), 1)), init_ema_from="model")
+    restored = checkpoint.restore(
+        tmp_path / "run", nnx_tree(*nnx_run(chain(), 1)), init_ema_from="model"
+    )
     assert_same(nnx.state(jax_ema.ema_model(restored, run[0])), nnx.state(run[0]))
 
 

@@ -83,7 +83,7 @@ def test_mistaken_rules_are_errors():
         pytorch.kind("a", "deconv")
     with pytest.raises(ValueError, match="placeholders"):
         pytorch.rename("h.{i}", "blocks")
-    with pytest.raises(TypeError, match="module.init"):
+    with pytest.raises(TypeError, match=r"module\.init"):
         pytorch.to_flax(state_dict, linen.Dense(2))
 
 

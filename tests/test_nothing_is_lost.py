@@ -47,7 +47,9 @@ def test_a_save_killed_at_any_point_leaves_a_whole_checkpoint(tmp_path):
     checkpoint.save(tmp_path / "steps/0", tree(0))
     delays = random.Random(0)
     command = [sys.executable, "-c", KILLER, tmp_path]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as killer:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as killer:
         for round in range(1, 25):
             print(delays.uniform(0, 0.25), file=killer.stdin, flush=True)
             assert killer.stdout.readline() == "-9\n"

@@ -21,7 +21,10 @@ CASES = {
     "ultralytics": (presets.ultralytics(), lambda n: 0.9999 * (1 - math.exp(-n / 2000))),
     "ultralytics odd": (presets.ultralytics(0.99, 13), lambda n: 0.99 * (1 - math.exp(-n / 13))),
     "edm": (presets.edm(), lambda n: 0.5 ** (512 / max(1e-8, min(5e5, 0.05 * 512 * (n - 1))))),
-    "edm odd": (presets.edm(32, 0.3, 0.1), lambda n: 0.5 ** (32 / max(1e-8, min(300, 3.2 * (n - 1))))),
+    "edm odd": (
+        presets.edm(32, 0.3, 0.1),
+        lambda n: 0.5 ** (32 / max(1e-8, min(300, 3.2 * (n - 1)))),
+    ),
     "edm level": (presets.edm(32, 10, None), lambda n: 0.5 ** (32 / 10_000)),
 }
 

@@ -41,7 +41,9 @@ def averaged(history, *args, **options):
     dtype=st.sampled_from([None, "float32", "bfloat16"]),
     masked=st.booleans(),
 )
-def test_any_options_match_float64_at_every_call(names, timing, compensated, offload, dtype, masked):
+def test_any_options_match_float64_at_every_call(
+    names, timing, compensated, offload, dtype, masked
+):
     history = np.random.default_rng(0).normal(size=(15, 6)).astype("f4")
     average = jax_ema.averager(
         {name: DECAYS[name][0] for name in names},
@@ -87,7 +89,9 @@ def test_a_constant_leaf_stays_bit_identical(options):
     assert_same(averaged([leaf] * 200, 0.9, **options), leaf.astype(options.get("dtype", "f4")))
 
 
-@pytest.mark.parametrize("options", [{}, {"start": 9}, {"compensated": True}, {"dtype": "bfloat16"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"start": 9}, {"compensated": True}, {"dtype": "bfloat16"}]
+)
 def test_a_non_finite_element_never_enters(options):
     bad = jnp.array([jnp.nan, jnp.inf, -jnp.inf, 3.0])
     found = averaged([jnp.ones(4), bad], 0.5, **options)
@@ -123,7 +127,9 @@ def test_switch_every_moves_the_weights_onto_the_average():
 
 
 def test_set_ema_ends_debiasing_and_clears_the_carried_error():
-    average = jax_ema.averager({"a": 0.5, "b": 0.5}, debias=True, compensated=True, dtype="bfloat16")
+    average = jax_ema.averager(
+        {"a": 0.5, "b": 0.5}, debias=True, compensated=True, dtype="bfloat16"
+    )
     before = average.init(jnp.array(1.001))
     state = jax_ema.set_ema(before, jnp.array(4.0), count=7, name="a")
     assert (state.residual["a"], before.count) == (0, 0)

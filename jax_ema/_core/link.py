@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from jax_ema._core import blend, decay as decays, paths, placement
+from jax_ema._core import blend, paths, placement
+from jax_ema._core import decay as decays
 from jax_ema._core.decay import Decay
 from jax_ema._core.rule import Leaves, Rule
 from jax_ema._core.state import WeightEmaState
@@ -189,8 +190,7 @@ def _setting(name: str, value: Any, low: int) -> Any:
 def _storage(dtype: Any) -> Any:
     if isinstance(dtype, jax.Array):
         raise TypeError(
-            "dtype arrived as an array. With optax.inject_hyperparams, "
-            "pass static_args=('dtype',)."
+            "dtype arrived as an array. With optax.inject_hyperparams, pass static_args=('dtype',)."
         )
     dtype = jnp.dtype(dtype)
     if dtype.name not in ("bfloat16", "float32", "float64"):

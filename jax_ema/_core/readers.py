@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ema._core import decay, paths, placement, state as states
+from jax_ema._core import decay, paths, placement
+from jax_ema._core import state as states
 from jax_ema._core.paths import Path
 from jax_ema._errors import listing
 
@@ -133,8 +134,9 @@ def _merge(left: Any, right: Any) -> Any:
     if isinstance(left, Mapping) and isinstance(right, Mapping):
         keys = dict.fromkeys((*left, *right))
         return type(left)({key: _merge(left.get(key), right.get(key)) for key in keys})  # type: ignore[call-arg]
+    structure: Any
     ours, structure = jax.tree.flatten(left, lambda node: node is not left)
     theirs, other = jax.tree.flatten(right, lambda node: node is not right)
     if structure != other or jax.tree_util.treedef_is_leaf(structure):
         raise ValueError("The states average unrelated trees. Pass only the one that you want.")
-    return structure.unflatten(map(_merge, ours, theirs))
+    return jax.tree.unflatten(structure, map(_merge, ours, theirs))

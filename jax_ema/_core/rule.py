@@ -2,6 +2,7 @@
 
 import dataclasses
 import zlib
+from copy import copy
 from typing import Any
 
 import jax
@@ -45,8 +46,10 @@ class Rule:
         # and Orbax would restore them onto a single device.
         everywhere = placement.replicated(weights.values())
 
-        def record(value: Any) -> jax.Array:
-            return jnp.array(value) if everywhere is None else jax.device_put(value, everywhere)
+        def record(value: Any) -> Any:
+            return (
+                jnp.array(value) if everywhere is None else jax.device_put(copy(value), everywhere)
+            )
 
         averages, residuals = {}, {}
         for name in self.schedules:
@@ -54,15 +57,13 @@ class Rule:
             if self.compensated:
                 floats = {p: w for p, w in weights.items() if blend.is_averaged(w)}
                 residuals[name] = stored({p: self._first_residual(w) for p, w in floats.items()})
+        scalars = {
+            "count": np.int32(0),
+            **{field: dict.fromkeys(self.schedules, value) for field, value in FRESH.items()},
+            **self._settings(),
+        }
         return WeightEmaState(
-            count=record(np.int32(0)),
-            weight_ema=averages,
-            residual=residuals,
-            **{
-                field: {name: record(value.copy()) for name in self.schedules}
-                for field, value in FRESH.items()
-            },
-            **{field: record(value) for field, value in self._settings().items()},
+            weight_ema=averages, residual=residuals, **jax.tree.map(record, scalars)
         )
 
     def checked(self, tree: Any, state: WeightEmaState) -> Leaves:
@@ -80,7 +81,9 @@ class Rule:
                 f"{sorted(self.schedules)} with compensated={self.compensated}. {_REMEDY}"
             )
         average = paths.named(next(iter(state.weight_ema.values())))
-        weights = self._selected(tree) | {p: w for p, w in paths.named(tree).items() if p in average}
+        weights = self._selected(tree) | {
+            p: w for p, w in paths.named(tree).items() if p in average
+        }
         problems = paths.mismatch(weights, average, ("the weights", "the average"))
         if problems:
             raise ValueError(f"The weights do not match the average's state.{problems}\n{_REMEDY}")
@@ -89,7 +92,7 @@ class Rule:
     def advance(self, weights: Leaves, state: WeightEmaState) -> WeightEmaState:
         """One call. The weights must be computed already: doing so in a branch copies the model."""
         count = optax.safe_increment(state.count)
-        new: dict[str, dict[str, Any]] = {field: {} for field in ("weight_ema", "residual", *FRESH)}
+        new: dict[str, Any] = {field: {} for field in ("weight_ema", "residual", *FRESH)}
         for name, schedule in self.schedules.items():
             rate = timing.rate_of_call(schedule, count, self.every, self.start)
             for field, value in (("last_decay", 1 - rate), ("last_rate", rate)):
@@ -108,7 +111,7 @@ class Rule:
             new["weight_ema"][name] = average
             if self.compensated:
                 new["residual"][name] = residual
-        settings = {
+        settings: dict[str, Any] = {
             field: jnp.where(count > 0, value, getattr(state, field))  # Keeps the old placement.
             for field, value in self._settings().items()
         }
@@ -132,11 +135,11 @@ class Rule:
 
         def act(old: tuple[Any, Any]) -> tuple[Any, Any]:
             averages, residuals = paths.named(old[0]), paths.named(old[1])
-            copy = None if never_copies else rate == 1
+            exact = None if never_copies else rate == 1
             for path, average in averages.items():
                 seed = _seed(name, path, count) if average.dtype == jnp.bfloat16 else None
                 averages[path], lost = blend.blend(
-                    fetch(average), fetch(residuals.get(path)), weights[path], rate, copy, seed
+                    fetch(average), fetch(residuals.get(path)), weights[path], rate, exact, seed
                 )
                 if lost is not None:
                     residuals[path] = lost

@@ -1,5 +1,6 @@
 """The state, and how to find it in any pytree. Its field names are a stored format."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -88,7 +89,9 @@ def choose(tree: Any, name: str | None) -> tuple[str, dict[Path, Any]]:
     name = names[0] if name is None else name
     if name not in names:
         raise ValueError(f"There is no average named {name!r}. Pass one of {names}.")
-    parts = {at: fields[AVERAGES][name] for at, fields in states.items() if name in fields[AVERAGES]}
+    parts = {
+        at: fields[AVERAGES][name] for at, fields in states.items() if name in fields[AVERAGES]
+    }
     leaves = [path for part in parts.values() for path in paths.named(part)]
     if len(set(leaves)) < len(leaves):
         raise ValueError(
@@ -104,8 +107,12 @@ def warn_unless_last(tree: Any) -> None:
 
     def look(node: Any) -> bool:
         if type(node) is tuple:
-            for ours, following in zip(node, node[1:], strict=False):
-                if isinstance(ours, WeightEmaState) and _is_optax(following) and not find(following):
+            for ours, following in itertools.pairwise(node):
+                if (
+                    isinstance(ours, WeightEmaState)
+                    and _is_optax(following)
+                    and not find(following)
+                ):
                     warn(
                         "Another transformation follows jax_ema.ema in its chain, so the average "
                         "does not see the final updates. Make ema the last link."

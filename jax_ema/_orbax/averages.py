@@ -5,8 +5,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
-from jax_ema._core import paths, readers, state as states
+from jax_ema._core import paths, readers
+from jax_ema._core import state as states
 from jax_ema._core.decay import DEFAULT_NAME
 from jax_ema._core.paths import Path
 from jax_ema._errors import CheckpointError
@@ -37,6 +39,16 @@ def load(stored: Stored, like: Any, name: str | None, at: Path = ()) -> Any:
     loaded = [paths.replaced(part, paths.below(values, prefix)) for prefix, part in parts.items()]
     with _naming(stored):
         return plain(readers.merged(loaded)) if like is None else readers.fill(like, loaded, adopt)
+
+
+def on_device(tree: Any) -> Any:
+    """Moves a tree that nobody else holds, leaf by leaf, so that no second copy builds up."""
+    leaves, structure = jax.tree.flatten(tree)
+    del tree
+    for index, leaf in enumerate(leaves):
+        if isinstance(leaf, np.ndarray) and jax.dtypes.canonicalize_dtype(leaf.dtype) == leaf.dtype:
+            leaves[index] = jax.device_put(leaf).block_until_ready()
+    return jax.tree.unflatten(structure, leaves)
 
 
 def plain(tree: Any) -> Any:

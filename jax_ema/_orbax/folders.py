@@ -72,7 +72,9 @@ def steps(folder: epath.Path) -> dict[int, epath.Path]:
     """The finished steps in a manager's folder."""
     found: dict[int, epath.Path] = {}
     for number, path in _numbered(folder):
-        if not (path / _COMMIT_FILE).exists() and not step_record(path).get("commit_timestamp_nsecs"):
+        if not (path / _COMMIT_FILE).exists() and not step_record(path).get(
+            "commit_timestamp_nsecs"
+        ):
             warn(f"{path} is not a finished Orbax checkpoint, so it is passed over.")
         elif found.setdefault(number, path) != path:
             raise CheckpointError(

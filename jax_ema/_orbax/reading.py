@@ -59,8 +59,8 @@ class Stored:
     def subtree(self, at: Path) -> Any:
         node = self.tree
         for depth, key in enumerate(at):
-            children = dict(enumerate(node)) if isinstance(node, list | tuple) else node
-            children = {str(k): v for k, v in children.items()} if hasattr(children, "items") else {}
+            items = enumerate(node) if isinstance(node, list | tuple) else ()
+            children = {str(k): v for k, v in (node.items() if isinstance(node, dict) else items)}
             if key not in children:
                 near = nearest(key, None, dict.fromkeys(children))
                 raise CheckpointError(

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ema._core import blend, paths, placement, state as states
+from jax_ema._core import blend, paths, placement
+from jax_ema._core import state as states
 from jax_ema._core.paths import Path
 from jax_ema._errors import CheckpointError, describe, listing, warn
 from jax_ema._orbax.reading import Stored, adopt
@@ -41,7 +42,9 @@ def _restore(stored: Stored, like: Any, init_ema_from: str | None) -> Any:
     loaded = stored.read({source[path]: wanted[path] for path in source})
     values = {path: adopt(loaded.pop(source[path]), wanted[path]) for path in source}
     for path, at in fresh.items():
-        start = values[copies[path]] if path in copies else _first_value(path[len(at) :], wanted[path])
+        start = (
+            values[copies[path]] if path in copies else _first_value(path[len(at) :], wanted[path])
+        )
         values[path] = placement.shaped_like(start, wanted[path])
     for at in ours:
         _compare_settings(stored, at, wanted, values)
@@ -53,7 +56,7 @@ def _without(leaves: Leaves, dropped: Mapping[Path, Any]) -> Leaves:
 
 
 def _sources(held: Leaves, wanted: Leaves, new_links: list[Path]) -> dict[Path, Path]:
-    """Where each stored leaf belongs. `chain(tx, ema(...))` moves the state of `tx` a level down."""
+    """Where each stored leaf belongs. `chain(tx, ema(...))` moves the old state a level down."""
     source = {path: path for path in held}
     for at in sorted(new_links):
         chain = at[:-1]
@@ -100,7 +103,7 @@ def _holds(like: Any, stored: Any) -> bool:
 def _copies(
     stored: Stored, fresh: dict[Path, Path], restored: Leaves, trained: Path
 ) -> dict[Path, Path]:
-    """For each leaf of an average that the checkpoint lacks, the trained weight to start it from."""
+    """For each leaf of an average that the checkpoint lacks, the trained weight to copy."""
     copies = {
         path: (*trained, *path[len(at) + 2 :])
         for path, at in fresh.items()
@@ -139,7 +142,9 @@ def _host_targets(wanted: Leaves, ours: list[Path]) -> Leaves:
         for field in (states.AVERAGES, states.RESIDUALS):
             for path, leaf in paths.below(wanted, (*at, field)).items():
                 host = (placement.sharding_of(leaf) or anywhere).with_memory_kind(placement.HOST)
-                targets[*at, field, *path] = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=host)
+                targets[*at, field, *path] = jax.ShapeDtypeStruct(
+                    leaf.shape, leaf.dtype, sharding=host
+                )
     return targets
 
 

@@ -54,7 +54,17 @@ __getattr__, __dir__ = on_first_use(
     {
         "_converting": ("from_flax", "to_flax"),
         "_layers.kinds": ("Link",),
-        "_layers.rules": ("Rule", "flatten", "ignore", "kind", "rename", "split", "stack", "tie", "within"),
+        "_layers.rules": (
+            "Rule",
+            "flatten",
+            "ignore",
+            "kind",
+            "rename",
+            "split",
+            "stack",
+            "tie",
+            "within",
+        ),
         "_layers.tracing": ("linen_rules",),
         "_names": ("strip_prefixes",),
         "_reading": ("Checkpoint", "read"),

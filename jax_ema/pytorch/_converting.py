@@ -64,7 +64,10 @@ def from_flax(
 
 
 def fitted(
-    model: models.Model, rules: Iterable[Rule], torch: dict[str, Tensor], unused_allowed: bool = False
+    model: models.Model,
+    rules: Iterable[Rule],
+    torch: dict[str, Tensor],
+    unused_allowed: bool = False,
 ) -> tuple[Plan, dict[str, Tensor]]:
     """The plan for the names as they are or, failing that, without their wrappers."""
     rules = of_type(rules, Rule)
@@ -75,7 +78,8 @@ def fitted(
             plan, torch = Plan(model, rules, clean), clean
     if problems := plan.problems(unused_allowed):
         raise CheckpointError(
-            f"The state dict and the model do not match.{problems}\nPass rules=: rename(torch, flax) "
+            f"The state dict and the model do not match.{problems}\n"
+            "Pass rules=: rename(torch, flax) "
             "for other names, ignore(pattern) to leave a part out, within(prefix) for a sub-model, "
             "tie(a, b) for tied weights, and kind(...) or linen_rules(...) for other layer kinds."
         )
@@ -93,7 +97,9 @@ def loaded(model: models.Model, plan: Plan, torch: Mapping[str, Tensor]) -> Any:
         for leaf, value in moving.imported(plan, torch)
     }
     leaves = model.leaves.values()
-    empty = [".".join(x.key) for x in leaves if x.key not in values and placement.is_abstract(x.value)]
+    empty = [
+        ".".join(x.key) for x in leaves if x.key not in values and placement.is_abstract(x.value)
+    ]
     if empty:
         warn(f"These ignored leaves stay abstract; give them values.{listing('leaves', empty)}")
     return model.with_values(values)

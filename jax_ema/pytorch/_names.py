@@ -1,7 +1,8 @@
 """Removes the segments that PyTorch's wrappers add to a model's names."""
 
 import collections
-from collections.abc import Collection, Iterable, Mapping
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from jax_ema._errors import CheckpointError, listing
@@ -75,6 +76,12 @@ def checked_names(like: Iterable[str] | None) -> list[str] | None:
     if not all(isinstance(name, str) for name in names):
         raise TypeError("`like` must be the PyTorch model's state dict, or a list of its names.")
     return names  # type: ignore[return-value]
+
+
+def shared_start(*names: Sequence[str]) -> int:
+    """How many leading segments the names have in common."""
+    agreeing = (len(set(segments)) == 1 for segments in zip(*names, strict=False))
+    return sum(itertools.takewhile(bool, agreeing))
 
 
 def is_statistic(name: str) -> bool:

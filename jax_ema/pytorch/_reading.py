@@ -32,7 +32,9 @@ class Checkpoint:
         self.names = tuple(name for name, pair in pairs.items() if pair.copies.ema)
         settings = {name: pair.copies.settings for name, pair in pairs.items()}
         first = next(iter(settings.values()))
-        self.settings: dict[str, Any] = first if all(s == first for s in settings.values()) else settings
+        self.settings: dict[str, Any] = (
+            first if all(s == first for s in settings.values()) else settings
+        )
 
     def __repr__(self) -> str:
         return f"Checkpoint({str(self._tree.path)!r}, layout={self.layout!r}, names={self.names})"
@@ -59,7 +61,7 @@ class Checkpoint:
             found = found | {k: t for k, t in pair.online.items() if _names.is_statistic(k)}
         for message in self._doubts(pair, found):
             warn(f"{self._tree.path}: {message}")
-        return Weights(found)
+        return Weights(found, pair.is_ordered())
 
     def online(self, name: str | None = None) -> Mapping[str, np.ndarray]:
         """The trained weights, under the same names as `ema` gives."""
@@ -67,7 +69,7 @@ class Checkpoint:
         if not pair.copies.online:
             raise self._lacks("no trained weights", pair)
         with self._naming():
-            return Weights(pair.online)
+            return Weights(pair.online, pair.is_ordered())
 
     def weights(self, name: str | None = None) -> Mapping[str, np.ndarray]:
         """The average if there is one, else the file's only weights."""
@@ -75,7 +77,7 @@ class Checkpoint:
         if pair.copies.ema:
             return self.ema(name)
         with self._naming():
-            return Weights(pair.online)
+            return Weights(pair.online, pair.is_ordered())
 
     def count(self, name: str | None = None) -> int | None:
         """The average's own counter, or None if the file has none."""
@@ -86,7 +88,11 @@ class Checkpoint:
             return next(iter(self._pairs.values()))
         if name not in self.names:
             cause = "several averages" if name is None else f"no average named {name!r}"
-            remedy = f"Pass name= (--name) with one of {list(self.names)}" if self.names else "Omit name="
+            remedy = (
+                f"Pass name= (--name) with one of {list(self.names)}"
+                if self.names
+                else "Omit name="
+            )
             raise CheckpointError(f"{self._tree.path} has {cause}. {remedy}.")
         return self._pairs[name]
 
@@ -110,7 +116,9 @@ class Checkpoint:
             )
         stale = [
             layer
-            for layer in (k.removesuffix("running_var") for k in average if k.endswith("running_var"))
+            for layer in (
+                k.removesuffix("running_var") for k in average if k.endswith("running_var")
+            )
             if _is_untouched(average, layer) and not _is_untouched(pair.online, layer)
         ]
         if stale:
@@ -158,6 +166,7 @@ def read(
     own: Any = _names.checked_names(like)
     if isinstance(like, Mapping) and all(hasattr(value, "dtype") for value in like.values()):
         own = tensors.lazily(like)
+    ordered = not isinstance(like, Weights) or like.ordered
     tree = Tree.open(Path(path).expanduser())
     tree = tree.within(parse(at)) if at else tree
     if tree.contents.note and layout is None and not at:
@@ -165,5 +174,8 @@ def read(
             family, pair = notes.pair(tree, own)
         return Checkpoint(tree, family, {"ema": pair})
     family, found = families.recognise(tree, layout)
-    pairs = {name if len(found) > 1 else "ema": Pair(c, own) for name, c in found.items()}
+    pairs = {
+        name if len(found) > 1 else "ema": Pair(c, own, like_ordered=ordered)
+        for name, c in found.items()
+    }
     return Checkpoint(tree, family, pairs)

@@ -89,24 +89,36 @@ def resume(
         leaves = moving.imported(plan, source, keys)
         return ((keys[leaf.key], value) for leaf, value in leaves if leaf.key in keys)
 
-    slots, steps = None, set()
+    steps: set[int] = set()
     tree = (pair.copies.online or pair.copies.unlabelled or pair.copies.ema).tree  # type: ignore[union-attr]
     fields = _fields(state)
     if optimizer is not False and (fields or optimizers.locations(tree)):
         trainable = {s.name for unit, s in plan.slots() if any(x.key in keys for x in unit.leaves)}
         renamed = dict(zip(stored, weights, strict=True))
         slots, steps = _optimizer_state(
-            tree, pair, stored, {old for old, new in renamed.items() if new in trainable},
-            _names.checked_names(param_names), optimizer,
+            tree,
+            pair,
+            stored,
+            {old for old, new in renamed.items() if new in trainable},
+            _names.checked_names(param_names),
+            optimizer,
         )
         slots = {renamed[old]: slot for old, slot in slots.items()}
         _require_counterparts(fields, slots, plan, keys)
         for field, places in fields.items():
             state = _filled(state, places, converted(_moments(field, slots, weights, plan)))
     step = _step(tree, steps, ckpt.count(name)) if step is None else step
-    taken = 0 if optimizer is False else step  # A new Adam needs its bias correction from the start.
+    # A new Adam needs its bias correction from the start.
+    taken = 0 if optimizer is False else step
     state = _counted(state, taken)
-    state = _with_average(state, ckpt, name, step, params, lambda ema: converted(dict(zip(weights, ema.values(), strict=True))))
+    state = _with_average(
+        state,
+        ckpt,
+        name,
+        step,
+        params,
+        lambda ema: converted(dict(zip(weights, ema.values(), strict=True))),
+    )
     if holder is None:
         return trained, state
     holder.opt_state = nnx.data(state)
@@ -153,7 +165,9 @@ def _optimizer_state(
     (found,) = candidates
     if not any(found.slots):
         return {}, found.steps
-    return optimizers.by_name(found, weights, pair.model_order(), trainable, param_names), found.steps
+    return optimizers.by_name(
+        found, weights, pair.model_order(), trainable, param_names
+    ), found.steps
 
 
 def _require_counterparts(
@@ -214,7 +228,12 @@ def _step(tree: Tree, steps: set[int], count: int | None) -> int | None:
             f"The optimizer's parameters took from {min(steps)} to {max(steps)} steps. Optax keeps "
             "one count, so the largest serves for all."
         )
-    found = (max(steps, default=None), optimizers.run_step(tree), count, optimizers.scheduler_step(tree))
+    found = (
+        max(steps, default=None),
+        optimizers.run_step(tree),
+        count,
+        optimizers.scheduler_step(tree),
+    )
     return next((step for step in found if step is not None), None)
 
 
@@ -226,7 +245,9 @@ def _counted(state: Any, step: int | None) -> Any:
         if path[-1] in _COUNTERS and not leaf.shape and paths.ancestor(path, ours) is None
     }
     if counters and step is None:
-        raise CheckpointError("tx counts steps, but the file does not say how many were taken. Pass step=.")
+        raise CheckpointError(
+            "tx counts steps, but the file does not say how many were taken. Pass step=."
+        )
     return paths.replaced(state, {p: placement.shaped_like(step, x) for p, x in counters.items()})
 
 

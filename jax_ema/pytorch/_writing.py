@@ -69,6 +69,7 @@ def write(
         count,
         {name: _setting(name, value) for name, value in (settings or {}).items()},
         _names.checked_names(param_names),
+        ordered=not isinstance(ema, tensors.Weights) or ema.ordered,
     )
     build = families.FAMILIES[layout].build
     assert build is not None

@@ -28,7 +28,9 @@ def agree(make_torch, run_torch, like, run_flax, rules=(), export_like=False):
     expected = run_torch(source).detach().numpy()
     model = pytorch.to_flax(source.state_dict(), like, rules=rules)
     np.testing.assert_allclose(run_flax(model), expected, 1e-5, 1e-5)
-    exported = pytorch.from_flax(model, rules=rules, like=target.state_dict() if export_like else None)
+    exported = pytorch.from_flax(
+        model, rules=rules, like=target.state_dict() if export_like else None
+    )
     target.load_state_dict(as_torch(exported), strict=True)
     np.testing.assert_allclose(run_torch(target).detach(), expected, 1e-5, 1e-5)
 
@@ -177,8 +179,14 @@ class SeparateAttention(nn.Module):
 
     def forward(self, *inputs):
         layers = self.q_proj, self.k_proj, self.v_proj
-        heads = (f(x).unflatten(-1, (2, 2)).transpose(0, 1) for f, x in zip(layers, inputs, strict=True))
-        return (self.o_proj(nn.functional.scaled_dot_product_attention(*heads).transpose(0, 1).flatten(1)),)
+        heads = (
+            f(x).unflatten(-1, (2, 2)).transpose(0, 1) for f, x in zip(layers, inputs, strict=True)
+        )
+        return (
+            self.o_proj(
+                nn.functional.scaled_dot_product_attention(*heads).transpose(0, 1).flatten(1)
+            ),
+        )
 
 
 @pytest.mark.parametrize("form", ["packed", "other widths", "separate"])
@@ -193,7 +201,10 @@ def test_attention(form):
         return nn.MultiheadAttention(4, 2, kdim=width, vdim=width)
 
     for like, run in [
-        (abstract(nnx.MultiHeadAttention, 2, 4, in_kv_features=width, decode=False), lambda m: m(q, k, -k)),
+        (
+            abstract(nnx.MultiHeadAttention, 2, 4, in_kv_features=width, decode=False),
+            lambda m: m(q, k, -k),
+        ),
         (module.init(KEY, q, k, k), lambda v: module.apply(v, q, k, -k)),
         (eqx.nn.MultiheadAttention(2, 4, width, width, **biases, key=KEY), lambda m: m(q, k, -k)),
     ]:
@@ -227,11 +238,13 @@ def test_an_lstm_module_fills_an_rnn():
 def test_gru_cells():
     (x, h), module = data(2, 4), linen.GRUCell(4)
     cell = nnx.GRUCell(4, 4, rngs=nnx.Rngs(0))
-    with pytest.raises(CheckpointError, match="dense_h = nnx.Linear"):
+    with pytest.raises(CheckpointError, match=r"dense_h = nnx\.Linear"):
         pytorch.to_flax(nn.GRUCell(4, 4).state_dict(), cell)
     back = nn.GRUCell(4, 4)
     back.load_state_dict(as_torch(pytorch.from_flax(cell)))
-    np.testing.assert_allclose(back(torch.tensor(x), torch.tensor(h)).detach(), cell(h, x)[1], 1e-5, 1e-5)
+    np.testing.assert_allclose(
+        back(torch.tensor(x), torch.tensor(h)).detach(), cell(h, x)[1], 1e-5, 1e-5
+    )
     cell.dense_h = nnx.Linear(4, 12, rngs=nnx.Rngs(0))
     for like, run in [
         (cell, lambda m: m(h, x)[1]),
@@ -254,7 +267,12 @@ def mlp():
 
 def test_sequential_indices_match_by_themselves():
     rngs, module = nnx.Rngs(0), linen.Sequential([linen.Dense(4), jnp.tanh, linen.Dense(4)])
-    agree(mlp, on_x, nnx.Sequential(nnx.Linear(4, 4, rngs=rngs), jnp.tanh, nnx.Linear(4, 4, rngs=rngs)), on_x)
+    agree(
+        mlp,
+        on_x,
+        nnx.Sequential(nnx.Linear(4, 4, rngs=rngs), jnp.tanh, nnx.Linear(4, 4, rngs=rngs)),
+        on_x,
+    )
     agree(mlp, on_x, module.init(KEY, X), lambda v: module.apply(v, X))
     layers = [eqx.nn.Linear(4, 4, key=KEY), eqx.nn.Lambda(jnp.tanh), eqx.nn.Linear(4, 4, key=KEY)]
     agree(mlp, on_x, eqx.nn.Sequential(layers), lambda m: jax.vmap(m)(X))
@@ -289,12 +307,18 @@ class LinenTower(linen.Module):
         for index in range(0 if self.scanned else 3):
             x = jnp.tanh(linen.Dense(4, name=f"blocks_{index}")(x))
         table = self.variable("buffers", "table", jnp.ones, (4, 4)).value
-        return x * self.param("scale", linen.with_partitioning(linen.initializers.ones, (None,)), (4,)) @ table
+        return (
+            x
+            * self.param("scale", linen.with_partitioning(linen.initializers.ones, (None,)), (4,))
+            @ table
+        )
 
 
 class StackedTower(nnx.Module):
     def __init__(self, rngs):
-        self.blocks = nnx.vmap(lambda key: nnx.Linear(4, 4, rngs=nnx.Rngs(key)))(jax.random.split(rngs(), 3))
+        self.blocks = nnx.vmap(lambda key: nnx.Linear(4, 4, rngs=nnx.Rngs(key)))(
+            jax.random.split(rngs(), 3)
+        )
         self.scale, self.table = nnx.Param(jnp.ones(4)), nnx.Variable(jnp.ones((4, 4)))
 
     def __call__(self, x):
@@ -318,7 +342,9 @@ def test_blocks_stacked_for_scan():
 def test_gpt2_conv1d():
     rules = [pytorch.kind("blocks.{i}", "gpt2_conv1d")]
     like = LinenTower().init(KEY, X)
-    agree(lambda: Tower(lambda: Conv1D(4, 4)), on_x, like, lambda v: LinenTower().apply(v, X), rules)
+    agree(
+        lambda: Tower(lambda: Conv1D(4, 4)), on_x, like, lambda v: LinenTower().apply(v, X), rules
+    )
 
 
 @pytest.mark.parametrize("conv1d", [False, True])
@@ -391,4 +417,6 @@ def test_a_kind_of_your_own():
 
     link = pytorch.Link("weight", "delta", lambda w: w.T - 1, lambda delta: delta.T + 1)
     rules = [pytorch.kind(Offset, [link])]
-    agree(lambda: nn.Linear(4, 4, bias=False), on_x, Offset(), lambda m: X @ (m.delta[...] + 1), rules)
+    agree(
+        lambda: nn.Linear(4, 4, bias=False), on_x, Offset(), lambda m: X @ (m.delta[...] + 1), rules
+    )

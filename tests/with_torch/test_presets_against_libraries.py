@@ -39,27 +39,47 @@ def timm(model, **arguments):
 
 def averaged_model(model, **arguments):
     plain = arguments == {"decay": None}
-    average = AveragedModel(model, multi_avg_fn=None if plain else get_ema_multi_avg_fn(**arguments))
+    average = AveragedModel(
+        model, multi_avg_fn=None if plain else get_ema_multi_avg_fn(**arguments)
+    )
     return lambda n: average.update_parameters(model), average.module[0]
 
 
 ODD_RAMP = {"update_after_step": 7, "inv_gamma": 2.5, "power": 0.75}
 CASES = [
     (presets.ema_pytorch, lucidrains(EMA), {}),
-    (presets.ema_pytorch, lucidrains(EMA), {"beta": 0.95, "update_every": 3, "min_value": 0.6, **ODD_RAMP}),
+    (
+        presets.ema_pytorch,
+        lucidrains(EMA),
+        {"beta": 0.95, "update_every": 3, "min_value": 0.6, **ODD_RAMP},
+    ),
     (presets.ema_pytorch, lucidrains(EMA), {"beta": 0.5, "update_every": 1, "min_value": 0.6}),
     (presets.ema_pytorch, lucidrains(EMA), {"beta": 1.0, "update_after_step": 25}),
     (presets.karras_ema, lucidrains(KarrasEMA), {"sigma_rel": 0.1}),
     (presets.karras_ema, lucidrains(KarrasEMA), {"gamma": 2.5, "update_every": 1}),
     (presets.diffusers, diffusers, {}),
     (presets.diffusers, diffusers, {"decay": 0.9, "min_decay": 0.4, "update_after_step": 5}),
-    (presets.diffusers, diffusers, {"decay": 0.95, "min_decay": 0.4, "use_ema_warmup": True, **ODD_RAMP}),
+    (
+        presets.diffusers,
+        diffusers,
+        {"decay": 0.95, "min_decay": 0.4, "use_ema_warmup": True, **ODD_RAMP},
+    ),
     (presets.diffusers, diffusers, {"decay": 0.5, "min_decay": 0.8, "use_ema_warmup": True}),
     (presets.torch_ema, torch_ema, {"decay": 0.95}),
     (presets.torch_ema, torch_ema, {"decay": 0.95, "use_num_updates": False}),
     (presets.timm, timm, {}),
     (presets.timm, timm, {"decay": 0.5, "min_decay": 0.8, "update_after_step": 4}),
-    (presets.timm, timm, {"decay": 0.95, "min_decay": 0.4, "use_warmup": True, "warmup_gamma": 3, "warmup_power": 0.8}),
+    (
+        presets.timm,
+        timm,
+        {
+            "decay": 0.95,
+            "min_decay": 0.4,
+            "use_warmup": True,
+            "warmup_gamma": 3,
+            "warmup_power": 0.8,
+        },
+    ),
     (presets.averaged_model, averaged_model, {}),
     (presets.averaged_model, averaged_model, {"decay": 0.7}),
     (presets.averaged_model, averaged_model, {"decay": None}),

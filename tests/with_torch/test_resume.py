@@ -53,7 +53,10 @@ class LinenNet(linen.Module):
 RATE = optax.exponential_decay(0.01, 1, 0.97)
 OPTIMIZERS = {
     "adam": (lambda groups: torch.optim.Adam(groups, 0.01), optax.adam(RATE)),
-    "adamw": (lambda g: torch.optim.AdamW(g, 0.01, weight_decay=0.1), optax.adamw(RATE, weight_decay=0.1)),
+    "adamw": (
+        lambda g: torch.optim.AdamW(g, 0.01, weight_decay=0.1),
+        optax.adamw(RATE, weight_decay=0.1),
+    ),
     "sgd": (lambda groups: torch.optim.SGD(groups, 0.01, 0.9), optax.sgd(RATE, 0.9)),
 }
 GROUPS = {
@@ -112,7 +115,9 @@ def nnx_step(model, optimizer):
 def test_nnx(tmp_path, optimizer, groups, assumed):
     expected = torch_run(tmp_path / "run.pt", optimizer, groups)
     with pytest.warns(jax_ema.EmaWarning, match=assumed) if assumed else warnings.catch_warnings():
-        model, opt = pytorch.resume(pytorch.read(tmp_path / "run.pt"), tx_for(optimizer), nnx.eval_shape(NnxNet))
+        model, opt = pytorch.resume(
+            pytorch.read(tmp_path / "run.pt"), tx_for(optimizer), nnx.eval_shape(NnxNet)
+        )
     assert opt.step[...] == opt.opt_state[1].count[...] == 20
     for _ in range(20):
         nnx_step(model, opt)
@@ -123,7 +128,7 @@ def test_linen_with_an_order_that_only_the_caller_knows(tmp_path):
     expected = torch_run(tmp_path / "run.pt", groups="reversed")
     ckpt, tx, module = pytorch.read(tmp_path / "run.pt"), tx_for("adam"), LinenNet()
     like, names = jax.eval_shape(module.init, jax.random.key(0), X), list(TorchNet().state_dict())
-    with pytest.raises(CheckpointError, match="no usual order.*param_names"):
+    with pytest.raises(CheckpointError, match=r"no usual order.*param_names"):
         pytorch.resume(ckpt, tx, like)
     with pytest.raises(CheckpointError, match=r"c\.weight: float32\[4, 4\].*\[2, 4\] in the model"):
         pytorch.resume(ckpt, tx, like, param_names=names)
@@ -131,7 +136,9 @@ def test_linen_with_an_order_that_only_the_caller_knows(tmp_path):
 
     @jax.jit
     def step(params, state):
-        grads = jax.grad(lambda p: ((module.apply(variables | {"params": p}, X) - 1) ** 2).mean())(params)
+        grads = jax.grad(lambda p: ((module.apply(variables | {"params": p}, X) - 1) ** 2).mean())(
+            params
+        )
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
@@ -145,7 +152,14 @@ def saved_after_a_step(path, model, parameters, optimizer=torch.optim.Adam):
     opt = optimizer(parameters)
     sum(p.sum() for p in model.parameters()).backward()
     opt.step()
-    torch.save({"model": model.state_dict(), "ema": copy.deepcopy(model).state_dict(), "opt": opt.state_dict()}, path)
+    torch.save(
+        {
+            "model": model.state_dict(),
+            "ema": copy.deepcopy(model).state_dict(),
+            "opt": opt.state_dict(),
+        },
+        path,
+    )
     return path
 
 

@@ -39,7 +39,9 @@ def read(folder: Path, shard: Callable[[str], Path]) -> dict[str, Any]:
             limits.within(len(parents), limits.NESTING, "levels of nesting")
             node = functools.reduce(lambda d, key: d.setdefault(_text(key), {}), parents, root)
             is_tensor = entry.name == "TensorStorageMetadata"
-            node[_text(last)] = _tensor(name, entry, places) if is_tensor else _value(places[name, ()])
+            node[_text(last)] = (
+                _tensor(name, entry, places) if is_tensor else _value(places[name, ()])
+            )
         return root
 
 
@@ -66,11 +68,15 @@ def _tensor(name: str, entry: Record, places: dict[tuple[str, Shape], Span]) -> 
     dtype, shape = dtypes.BY_NAME[kind.name], _shape(entry.state["size"])
     boxes = {_shape(c.state["offsets"]): _shape(c.state["sizes"]) for c in entry.state["chunks"]}
     chunks = [(at, size, places[name, at]) for at, size in boxes.items() if math.prod(size)]
-    inside = all(a + n <= m for at, size, _ in chunks for a, n, m in zip(at, size, shape, strict=True))
+    inside = all(
+        a + n <= m for at, size, _ in chunks for a, n, m in zip(at, size, shape, strict=True)
+    )
     whole = sum(math.prod(size) for _, size, _ in chunks) == math.prod(shape)
     limits.require(inside and whole, f"the chunks of {name!r} do not add up to its shape")
     stored = sum(span.size for *_, span in chunks)
-    limits.within(math.prod(shape) * dtype.itemsize, max(stored, limits.EXPANDED_BYTES), "bytes in one tensor")
+    limits.within(
+        math.prod(shape) * dtype.itemsize, max(stored, limits.EXPANDED_BYTES), "bytes in one tensor"
+    )
 
     def load() -> np.ndarray:
         array = np.zeros(shape, dtype)

@@ -1,8 +1,9 @@
 """Element types, under their names in NumPy, PyTorch and safetensors."""
 
+import dataclasses
+import importlib
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 # The name in NumPy and PyTorch: (PyTorch's storage class, the safetensors code).
@@ -29,27 +30,50 @@ _TABLE = {
     "bool": ("BoolStorage", "BOOL"),
 }
 
-BY_NAME: dict[str, np.dtype] = {name: np.dtype(getattr(ml_dtypes, name, name)) for name in _TABLE}
-STORAGE_CLASS = {BY_NAME[name]: storage for name, (storage, _) in _TABLE.items() if storage}
-SAFETENSORS_CODE = {BY_NAME[name]: code for name, (_, code) in _TABLE.items() if code}
-_FLOATS = frozenset(dtype for name, dtype in BY_NAME.items() if "float" in name)
+
+@dataclasses.dataclass(frozen=True)
+class _Deferred:
+    """Stands for a type of ml_dtypes, whose import can take most of a second, until data is read.
+
+    NumPy takes any object with a `dtype` in place of that dtype.
+    """
+
+    name: str
+    itemsize: int
+    kind: str = "V"
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(getattr(importlib.import_module("ml_dtypes"), self.name))
+
+    def __str__(self) -> str:
+        return self.name
+
+
+BY_NAME: dict[str, Any] = {
+    name: np.dtype(name) if hasattr(np, name) else _Deferred(name, 2 if name == "bfloat16" else 1)
+    for name in _TABLE
+}
+STORAGE_CLASS = {name: storage for name, (storage, _) in _TABLE.items() if storage}
+SAFETENSORS_CODE = {name: code for name, (_, code) in _TABLE.items() if code}
+_FLOATS = [name for name in _TABLE if "float" in name]
 
 
 def is_float(dtype: np.dtype) -> bool:
-    return dtype in _FLOATS
+    return dtype.name in _FLOATS
 
 
 def is_inexact(dtype: np.dtype) -> bool:
-    return dtype in _FLOATS or dtype.kind == "c"
+    return is_float(dtype) or dtype.name.startswith("complex")
 
 
 def float_dtype(dtype: Any) -> np.dtype:
     """The floating type that a name, or a NumPy, JAX or PyTorch type, stands for."""
     name = str(dtype).removeprefix("torch.")
     try:
-        found = BY_NAME[name] if name in BY_NAME else np.dtype(dtype)
+        found = np.dtype(BY_NAME.get(name, dtype))
     except TypeError:
         found = np.dtype(object)
     if not is_float(found):
-        raise ValueError(f"dtype must be one of {sorted(map(str, _FLOATS))}, not {dtype!r}.")
+        raise ValueError(f"dtype must be one of {_FLOATS}, not {dtype!r}.")
     return found

@@ -80,7 +80,7 @@ class _Walk:
         if not re.fullmatch("[biufc][0-9]{1,2}", kind.args[0]):
             return None
         dtype = np.dtype(kind.args[0])
-        if dtype not in dtypes.BY_NAME.values():
+        if dtype.name not in dtypes.BY_NAME:
             return None
         span = as_span(data, self.file)
         tensor = tensors.view(lambda: span, span.size, dtype, shape[::-1] if fortran else shape)

@@ -105,7 +105,9 @@ def _shard(index: Path, name: Any) -> Path:
         )
     path = index.parent / name
     if not path.is_file():
-        raise CheckpointError(f"{index} needs the shard {name!r}, which is missing. Download it too.")
+        raise CheckpointError(
+            f"{index} needs the shard {name!r}, which is missing. Download it too."
+        )
     return path
 
 

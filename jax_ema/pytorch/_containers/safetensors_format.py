@@ -16,7 +16,7 @@ from jax_ema.pytorch._containers.spans import Span
 from jax_ema.pytorch._containers.tensors import Tensor, Unreadable
 
 _NOTE_KEY = "jax_ema"
-_BY_CODE = {code: dtype for dtype, code in dtypes.SAFETENSORS_CODE.items()}
+_BY_CODE = {code: dtypes.BY_NAME[name] for name, code in dtypes.SAFETENSORS_CODE.items()}
 
 
 def read(file: Span) -> tuple[dict[str, Tensor | Unreadable], dict[str, str], str | None]:
@@ -48,12 +48,12 @@ def write(stream: BinaryIO, entries: Mapping[str, Tensor], note: str) -> None:
     header |= dict.fromkeys(entries)
     for name in order:
         tensor = entries[name]
-        if tensor.dtype not in dtypes.SAFETENSORS_CODE or name == "__metadata__":
+        if tensor.dtype.name not in dtypes.SAFETENSORS_CODE or name == "__metadata__":
             raise CheckpointError(
                 f"safetensors cannot hold {printable(name)} ({tensor.dtype}). Write a .pt file."
             )
         header[name] = {
-            "dtype": dtypes.SAFETENSORS_CODE[tensor.dtype],
+            "dtype": dtypes.SAFETENSORS_CODE[tensor.dtype.name],
             "shape": tensor.shape,
             "data_offsets": (end, end := end + tensor.nbytes),
         }

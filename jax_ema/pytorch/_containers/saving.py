@@ -39,12 +39,17 @@ def save_safetensors(
     files = {path: writer(shards[0])}
     if len(shards) > 1:
         note = note | {"save": uuid.uuid4().hex}  # A reader refuses a mixture of two saves.
-        names = [f"{path.stem}-{n:05}-of-{len(shards):05}{path.suffix}" for n in range(1, len(shards) + 1)]
+        names = [
+            f"{path.stem}-{n:05}-of-{len(shards):05}{path.suffix}"
+            for n in range(1, len(shards) + 1)
+        ]
         homes = {key: name for name, shard in zip(names, shards, strict=True) for key in shard}
         total = sum(tensor.nbytes for tensor in entries.values())
         index = json.dumps({"metadata": {"total_size": total}, "weight_map": homes}, indent=2)
         files = {path.with_name(n): writer(s) for n, s in zip(names, shards, strict=True)}
-        files[path.with_name(path.name + INDEX_SUFFIX)] = lambda stream: stream.write(index.encode())
+        files[path.with_name(path.name + INDEX_SUFFIX)] = lambda stream: stream.write(
+            index.encode()
+        )
     _replace(files)
     for stale in set(existing(path)) - set(files):
         stale.unlink()

@@ -76,7 +76,9 @@ class _Window(io.RawIOBase):
             self._file = io.FileIO(span.path)
             if _stamp(os.fstat(self._file.fileno())) != span.stamp:
                 self._file.close()
-                raise CheckpointError(f"{span.path} has changed since it was opened. Read it again.")
+                raise CheckpointError(
+                    f"{span.path} has changed since it was opened. Read it again."
+                )
 
     def readable(self) -> bool:
         return True

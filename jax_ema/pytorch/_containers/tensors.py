@@ -51,8 +51,9 @@ class Storage(Protocol):
 class Weights(Mapping[str, np.ndarray]):
     """A state dict that reads a tensor each time it is asked for, and keeps none."""
 
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor], ordered: bool = True) -> None:
         self.tensors = tensors
+        self.ordered = ordered  # False if the names are not in the model's order.
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self.tensors[name].load()
@@ -161,7 +162,9 @@ def _lazy(name: str, value: Any) -> Tensor:
             f"A state dict maps names to arrays, but {name!r} holds a {type(value).__name__}. "
             "from_flax makes a state dict from a Flax tree."
         )
-    dtype = dtypes.BY_NAME.get(getattr(value.dtype, "name", str(value.dtype).removeprefix("torch.")))
+    dtype = dtypes.BY_NAME.get(
+        getattr(value.dtype, "name", str(value.dtype).removeprefix("torch."))
+    )
     if dtype is None:
         raise TypeError(f"{name!r} has the type {value.dtype}, which PyTorch files cannot hold.")
     shape, torch = tuple(value.shape), sys.modules.get("torch")

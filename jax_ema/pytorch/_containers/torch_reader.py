@@ -17,7 +17,7 @@ from jax_ema.pytorch._containers.unpickling import Global, Record, unpickle
 
 NOTE_FILE = "jax_ema.json"
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_STORAGE_TYPES = {name: dtype for dtype, name in dtypes.STORAGE_CLASS.items()}
+_STORAGE_TYPES = {cls: dtypes.BY_NAME[name] for name, cls in dtypes.STORAGE_CLASS.items()}
 _STORAGE_TYPES["UntypedStorage"] = np.dtype(np.uint8)
 
 
@@ -57,8 +57,12 @@ class _Member:
         stored = self.archive.part(start, self.info.compress_size)
         if self.info.compress_type == zipfile.ZIP_STORED:
             return stored
-        limits.require(self.info.compress_type == zipfile.ZIP_DEFLATED, "its compression is unknown")
-        data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(stored.read(0, stored.size).data, self.size + 1)
+        limits.require(
+            self.info.compress_type == zipfile.ZIP_DEFLATED, "its compression is unknown"
+        )
+        data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(
+            stored.read(0, stored.size).data, self.size + 1
+        )
         return self.archive.holding(data)
 
     def read(self, start: int, size: int) -> np.ndarray:

@@ -57,7 +57,7 @@ def _opcodes(node: Any, storages: dict[Hashable, tuple[int, Tensor]]) -> Iterato
 
 
 def _tensor(tensor: Tensor, key: int) -> bytes:
-    typed = dtypes.STORAGE_CLASS.get(tensor.dtype)
+    typed = dtypes.STORAGE_CLASS.get(tensor.dtype.name)
     kind = _global("torch", typed) if typed else _global("torch.storage", "UntypedStorage")
     size = math.prod(tensor.shape) if typed else tensor.nbytes
     storage = _tuple(_atom("storage"), kind, _atom(str(key)), _atom("cpu"), _atom(size))

@@ -1,4 +1,4 @@
-"""PyTorch names that stand for other names: tied weights, and weights that are stored normalised."""
+"""PyTorch names that stand for other names: tied weights and weight-norm pairs."""
 
 import functools
 from collections.abc import Collection, Mapping
@@ -47,7 +47,9 @@ def length_of(weight: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def completed(
-    tensors: Mapping[str, Tensor], pairs: list[tuple[str, str]], norms: Mapping[str, tuple[str, str]]
+    tensors: Mapping[str, Tensor],
+    pairs: list[tuple[str, str]],
+    norms: Mapping[str, tuple[str, str]],
 ) -> dict[str, Tensor]:
     """The tensors, with each weight-norm pair folded and each absent twin filled in."""
 

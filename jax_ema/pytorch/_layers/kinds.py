@@ -74,10 +74,15 @@ def _dense(shapes: Shapes, at: str = "", inputs: int = 1, conv1d: bool = False) 
         lambda k: turn(k.reshape(matrix)),
         packed_axis=int(conv1d),
     )
-    return [weight, Spelled(f"{at}bias", f"{at}bias", lambda b: b.reshape(shape[inputs:]), np.ravel)]
+    return [
+        weight,
+        Spelled(f"{at}bias", f"{at}bias", lambda b: b.reshape(shape[inputs:]), np.ravel),
+    ]
 
 
-def linear(shapes: Shapes, inputs: int = 1, outputs: int = 1, conv1d: bool = False) -> Iterator[Link]:
+def linear(
+    shapes: Shapes, inputs: int = 1, outputs: int = 1, conv1d: bool = False
+) -> Iterator[Link]:
     _kernel(shapes, rank=inputs + outputs)
     yield from _dense(shapes, "", inputs, conv1d)
 
@@ -171,7 +176,9 @@ def _gate_names(shapes: Shapes, side: str, gates: str, leaf: str) -> tuple[str, 
     if f"dense_{side}.kernel" in shapes:
         return (f"dense_{side}.{leaf}",)
     names = (side + gate for gate in gates)
-    return tuple(f"{name}_.{leaf}" if f"{name}_.kernel" in shapes else f"{name}.{leaf}" for name in names)
+    return tuple(
+        f"{name}_.{leaf}" if f"{name}_.kernel" in shapes else f"{name}.{leaf}" for name in names
+    )
 
 
 def _gate_kernels(shapes: Shapes, gates: str) -> Iterator[Link]:
@@ -180,7 +187,7 @@ def _gate_kernels(shapes: Shapes, gates: str) -> Iterator[Link]:
         yield _recurrent(
             f"weight_{side}h",
             names,
-            lambda w, count=len(names): tuple(np.split(w.T, count, axis=1)),
+            lambda w, names=names: tuple(np.split(w.T, len(names), axis=1)),
             lambda *kernels: np.concatenate(kernels, axis=1).T,
         )
 
@@ -223,7 +230,9 @@ def _gru_biases(names: tuple[str, ...], apart: str | None) -> Link:
         hh[2 * len(ih) // 3 :] = biases[-1] if apart else 0
         return ih, hh
 
-    return _recurrent(("bias_ih", "bias_hh"), (*names, apart) if apart else names, to_flax, to_torch)
+    return _recurrent(
+        ("bias_ih", "bias_hh"), (*names, apart) if apart else names, to_flax, to_torch
+    )
 
 
 def gru(shapes: Shapes) -> Iterator[Link]:
@@ -252,7 +261,9 @@ def equinox_conv(shapes: Shapes, transposed_groups: int | None = None) -> Iterat
 
 def equinox_attention(shapes: Shapes) -> Iterator[Link]:
     names = ("query_proj", "key_proj", "value_proj", "output_proj")
-    links = [[Spelled(f"{at}.{leaf}", f"{at}.{leaf}") for leaf in ("weight", "bias")] for at in names]
+    links = [
+        [Spelled(f"{at}.{leaf}", f"{at}.{leaf}") for leaf in ("weight", "bias")] for at in names
+    ]
     return _projections(links, len({shapes[f"{at}.weight"] for at in names[:3]}) == 1)
 
 

@@ -1,5 +1,6 @@
 """One view of an NNX model, Linen variables or an Equinox model: its leaves and its modules."""
 
+import collections
 import dataclasses
 import re
 import sys
@@ -49,17 +50,20 @@ class Model:
     def torch_spellings(self) -> dict[Path, str]:
         """PyTorch's likely spelling for the last segment of each place that it spells otherwise."""
         places = {place[:n] for place in self.leaves for n in range(1, len(place) + 1)}
+        sizes = collections.Counter((place[:-1], place[-1].rpartition("_")[0]) for place in places)
         found = {}
         for place in places:
             above, segment = place[:-1], place[-1]
             classes = set(kinds.class_names(self.modules.get(above)))
             sequential = bool(classes & {"flax.Sequential", "equinox.Sequential"})
             numbered = re.fullmatch(r"([a-z_]\w*)_(\d+)", segment)
-            if (sequential and segment == "layers") or ("flax.RNN" in classes and segment == "cell"):
+            if (sequential and segment == "layers") or (
+                "flax.RNN" in classes and segment == "cell"
+            ):
                 found[place] = ""
             elif numbered and not isinstance(self.modules.get(above), nnx.Module):
                 stem, index = numbered.groups()
-                unbroken = all((*above, f"{stem}_{i}") in places for i in range(int(index)))
+                unbroken = all((*above, f"{stem}_{i}") in places for i in range(sizes[above, stem]))
                 # Activations leave gaps in a Sequential. A lone `linear_1` is a name, not an index.
                 if stem == "layers" and (sequential or not (unbroken or above in self.modules)):
                     found[place] = index
@@ -83,7 +87,7 @@ def describe(like: Any) -> Model:
         model = _variables(like)
     else:
         raise TypeError(
-            f"Expected an NNX model, Linen variables or an Equinox model, not {type(like).__name__}. "
+            f"Expected an NNX or Equinox model, or Linen variables, not {type(like).__name__}. "
             "For a Linen module, pass module.init(...) or jax.eval_shape(module.init, ...)."
         )
     model.leaves = {p: leaf for p, leaf in model.leaves.items() if _is_weight(leaf.value)}
@@ -109,7 +113,9 @@ def _walk(node: Any, place: Path, swap: Callable[[Any], Any]) -> Iterator[tuple[
 
 def _nnx(model: nnx.Module) -> Model:
     graph, state = nnx.graphdef(model), nnx.state(model)
-    keys = {id(v): key for key, v in paths.named(state, lambda v: isinstance(v, nnx.Variable)).items()}
+    keys = {
+        id(v): key for key, v in paths.named(state, lambda v: isinstance(v, nnx.Variable)).items()
+    }
     values = paths.named(state)
     leaves, modules = {}, {}
     for place, node in _walk(model, (), lambda node: node):
@@ -141,8 +147,10 @@ def _equinox(like: Any) -> Model:
 
 
 def has_collections(variables: Any) -> bool:
-    return isinstance(variables, Mapping) and not isinstance(variables, nnx.State) and any(
-        isinstance(variables.get(name), Mapping) for name in ("params", "batch_stats")
+    return (
+        isinstance(variables, Mapping)
+        and not isinstance(variables, nnx.State)
+        and any(isinstance(variables.get(name), Mapping) for name in ("params", "batch_stats"))
     )
 
 
@@ -151,9 +159,13 @@ def _variables(variables: Mapping[str, Any]) -> Model:
     depth = int(has_collections(variables))
     for place, node in _walk(variables, (), lambda node: node):
         key = paths.trimmed(place)
-        skipped = isinstance(node, _RUN_VARIABLES) or (depth and key[:1] and key[0] in _RUN_COLLECTIONS)
+        skipped = isinstance(node, _RUN_VARIABLES) or (
+            depth and key[:1] and key[0] in _RUN_COLLECTIONS
+        )
         if key in values and not isinstance(node, Mapping) and not skipped:
             if place[depth:] in leaves:
-                raise ValueError(f"Two collections both have {paths.show(place[depth:])}. Rename one.")
+                raise ValueError(
+                    f"Two collections both have {paths.show(place[depth:])}. Rename one."
+                )
             leaves[place[depth:]] = Leaf(key, values[key])
     return Model(variables, lambda tree: tree, leaves, {})

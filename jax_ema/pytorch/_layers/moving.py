@@ -25,7 +25,10 @@ def imported(
             continue
         for slot in blocks[0]:
             shared = first.setdefault((unit.leaves[0].key, blocks[0].index(slot)), slot.name)
-            for twin in (shared, *(b for a, b in plan.ties if a == slot.name and b not in plan.shapes)):
+            for twin in (
+                shared,
+                *(b for a, b in plan.ties if a == slot.name and b not in plan.shapes),
+            ):
                 _require_equal(source, slot.name, twin)
         with at_layer(unit.layer):
             results = [
@@ -43,7 +46,9 @@ def imported(
 
 
 def _require_equal(source: Mapping[str, Tensor], a: str, b: str) -> None:
-    if source[a].identity != source[b].identity and not np.array_equal(source[a].load(), source[b].load()):
+    if source[a].identity != source[b].identity and not np.array_equal(
+        source[a].load(), source[b].load()
+    ):
         raise CheckpointError(
             f"{a!r} and {b!r} are one weight in the model, but differ in the state dict. "
             "Untie them, or ignore(...) one."
@@ -84,10 +89,15 @@ def _real(leaf: Leaf) -> object:
     return multihost_utils.process_allgather(leaf.value, tiled=True)
 
 
-def _as_in(like: Mapping[str, Tensor], out: dict[str, np.ndarray], plan: Plan) -> dict[str, np.ndarray]:
+def _as_in(
+    like: Mapping[str, Tensor], out: dict[str, np.ndarray], plan: Plan
+) -> dict[str, np.ndarray]:
     for weight, (length, direction) in plan.norms.items():
         if weight in out:
-            out[length], out[direction] = derived.length_of(out[weight], like[length].shape), out[weight]
+            out[length], out[direction] = (
+                derived.length_of(out[weight], like[length].shape),
+                out[weight],
+            )
     # A name that PyTorch ties to an exported one must not keep its old value.
     twins: dict[object, np.ndarray] = {}
     for name in filter(out.__contains__, like):
@@ -95,6 +105,8 @@ def _as_in(like: Mapping[str, Tensor], out: dict[str, np.ndarray], plan: Plan) -
         if not np.array_equal(twins.setdefault(like[name].identity, value), value, equal_nan=True):
             twins[name] = value
     return {
-        name: twins[key] if (key := name if name in twins else t.identity) in twins else np.array(t.load())
+        name: twins[key]
+        if (key := name if name in twins else t.identity) in twins
+        else np.array(t.load())
         for name, t in like.items()
     }

@@ -29,7 +29,9 @@ class Namer:
         at, part, reach = 0, None, 0
         while at < len(place):
             rest = ".".join(place[at:])
-            usable = (r for r in self.renames if r.flax and (at == 0 or (anywhere and r.flax[0] != "^")))
+            usable = (
+                r for r in self.renames if r.flax and (at == 0 or (anywhere and r.flax[0] != "^"))
+            )
             hits = [(m, r) for r in usable if (m := rules.regex(r.flax).match(rest))]
             if not hits:
                 out.append(self.spellings.get(place[: at + 1], place[at]))
@@ -73,6 +75,6 @@ class Finder:
     def first(self, candidates: list[Name]) -> Name | None:
         for loosen, index in self._levels:
             for candidate in candidates:
-                if len(found := index.get(loosen(candidate.text), ())) == 1:
+                if len(found := index.get(loosen(candidate.text), [])) == 1:
                     return dataclasses.replace(candidate, text=found[0])
         return None

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,6 +14,7 @@ from jax_ema.pytorch._layers.kinds import Spelled
 from jax_ema.pytorch._layers.models import Model
 from jax_ema.pytorch._layers.naming import Finder, Name, Namer
 from jax_ema.pytorch._layers.units import Divider, Unit, several
+from jax_ema.pytorch._names import shared_start
 
 
 @dataclasses.dataclass
@@ -45,7 +45,9 @@ class Plan:
         norms: The weights that PyTorch stores as a length and a direction.
     """
 
-    def __init__(self, model: Model, given: Iterable[Any], torch: Mapping[str, Tensor] | None) -> None:
+    def __init__(
+        self, model: Model, given: Iterable[Any], torch: Mapping[str, Tensor] | None
+    ) -> None:
         given = rules.of_type(given, rules.Rule)
         traced = {rule.path: rule.module for rule in rules.of_type(given, rules.Traced)}
         model = dataclasses.replace(model, modules=model.modules | traced)
@@ -90,7 +92,8 @@ class Plan:
             if slot.name not in self._known
         }
         reshaped = [
-            f"{name}: {list(self._known[name].shape)} in the state dict, {list(shape)} for the model"
+            f"{name}: {list(self._known[name].shape)} in the state dict, "
+            f"{list(shape)} for the model"
             for name, shape in self.shapes.items()
             if name in self._known and self._known[name].shape != shape
         ]
@@ -185,5 +188,5 @@ def _hint(name: str, unit: Unit, wanted: np.ndarray, unused: Mapping[str, Tensor
     if near is None or unused[near].shape != wanted.shape:
         return None
     torch, flax = near.split(".")[::-1], [*unit.layer, name.rpartition(".")[2]][::-1]
-    shared = min(len(os.path.commonprefix([torch, flax])), len(flax) - 1)
+    shared = min(shared_start(torch, flax), len(flax) - 1)
     return f"rename({'.'.join(torch[shared:][::-1])!r}, {'.'.join(flax[shared:][::-1])!r})"

@@ -96,7 +96,9 @@ def stack(torch: str, flax: str, *, axis: int = 0) -> Rule:
     >>> rule = pytorch.stack("blocks.{i}", "blocks")
     """
     if len(_placeholders(torch) - _placeholders(flax)) != 1:
-        raise ValueError(f'stack needs one placeholder for the index, as in "blocks.{{i}}", not {torch!r}.')
+        raise ValueError(
+            f'stack needs one placeholder for the index, as in "blocks.{{i}}", not {torch!r}.'
+        )
     return Rename(_dotted(torch), _dotted(flax), axis=axis)
 
 
@@ -140,7 +142,9 @@ def flatten(pattern: str, features: Sequence[int]) -> Rule:
 
     PyTorch flattens with the channels first and Flax with them last, so the rows are reordered.
     """
-    return KindOf(_layer_name(pattern), functools.partial(kinds.flattened, features=tuple(features)))
+    return KindOf(
+        _layer_name(pattern), functools.partial(kinds.flattened, features=tuple(features))
+    )
 
 
 def _dotted(pattern: str) -> str:
@@ -164,7 +168,9 @@ def of_type(rules: Iterable[Any], cls: type[Some]) -> list[Some]:
     found: list[Some] = []
     for rule in [rules] if isinstance(rules, Rule) else rules:
         if not isinstance(rule, Rule):
-            raise TypeError(f"rules must be a list of rules such as rename(...), but holds {rule!r}.")
+            raise TypeError(
+                f"rules must be a list of rules such as rename(...), but holds {rule!r}."
+            )
         found += of_type(rule.rules, cls) if isinstance(rule, Several) else []
         found += [rule] if isinstance(rule, cls) else []
     return found

@@ -26,7 +26,9 @@ def linen_rules(module: linen.Module, *inputs: Any, **kwargs: Any) -> list[Rule]
     arrays = {i: leaf for i, leaf in enumerate(leaves) if placement.is_array(leaf)}
 
     def init(arrays: dict[int, Any]) -> Any:
-        args, keywords = structure.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves))
+        args, keywords = jax.tree.unflatten(
+            structure, (arrays.get(i, leaf) for i, leaf in enumerate(leaves))
+        )
         return module.init(jax.random.key(0), *args, **keywords)
 
     with linen.intercept_methods(watch):

@@ -47,7 +47,9 @@ def at_layer(layer: Path) -> Iterator[None]:
 class Divider:
     """`torch_names` are those of the other side, where it is known."""
 
-    def __init__(self, model: Model, given: list[rules.KindOf], namer: Namer, torch_names: Any) -> None:
+    def __init__(
+        self, model: Model, given: list[rules.KindOf], namer: Namer, torch_names: Any
+    ) -> None:
         self._model, self._namer, self._torch_names = model, namer, torch_names
         self._given = self._matched(given)
 
@@ -63,7 +65,9 @@ class Divider:
         found = collections.defaultdict(list)
         for rule in given:
             if isinstance(rule.pattern, type):
-                hits = {at for at in layers if isinstance(self._model.modules.get(at), rule.pattern)}
+                hits = {
+                    at for at in layers if isinstance(self._model.modules.get(at), rule.pattern)
+                }
             else:
                 names = rules.selected(rule.pattern, by_name, whole=True)
                 hits = {layer for name in names for layer in by_name[name]}
@@ -76,12 +80,15 @@ class Divider:
                 found[layer].append(rule.kind)
         return found
 
-    def _divide(self, layer: Path, free: dict[Path, Leaf], axis: int | None, depth: int) -> Iterator[Unit]:
+    def _divide(
+        self, layer: Path, free: dict[Path, Leaf], axis: int | None, depth: int
+    ) -> Iterator[Unit]:
         if (stacked := self._namer.stack_axis(layer)) is not None:
             sizes = {leaf.value.shape[stacked:][:1] for leaf in free.values()}
             if axis is not None or len(sizes) != 1 or () in sizes:
                 raise CheckpointError(
-                    f"Every leaf of {'.'.join(layer)} must be stacked once, and equally deep, on axis {stacked}."
+                    f"Every leaf of {'.'.join(layer)} must be stacked once, "
+                    f"and equally deep, on axis {stacked}."
                 )
             axis, ((depth,),) = stacked, sizes
         names = {".".join(place[len(layer) :]): place for place in free}
@@ -107,7 +114,9 @@ class Divider:
 
     def _links(self, layer: Path, shapes: kinds.Shapes) -> list[Link]:
         def applying(kind: Kind) -> list[Link]:
-            return [link for link in kind(shapes) if all(name in shapes for name in several(link.flax))]
+            return [
+                link for link in kind(shapes) if all(name in shapes for name in several(link.flax))
+            ]
 
         for kind in self._given.get(layer, ()):
             links = applying(kind)

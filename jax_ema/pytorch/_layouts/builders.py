@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jax_ema._errors import CheckpointError, listing, warn
-from jax_ema.pytorch._containers.tensors import lazily
+from jax_ema.pytorch._containers.tensors import Tensor, lazily
 from jax_ema.pytorch._layouts import finders, pairing
 from jax_ema.pytorch._layouts.tree import Tensors
 
@@ -21,6 +21,7 @@ class Export:
     count: int | None
     settings: dict[str, Any]
     param_names: list[str] | None
+    ordered: bool = True
     listed: list[str] | None = None
 
     def counter(self) -> int:
@@ -34,7 +35,7 @@ class Export:
     def decay(self) -> float:
         if "decay" not in self.settings:
             warn(
-                f"The {self.layout} layout stores a decay, which replaces the loader's own. Writing "
+                f"The {self.layout} layout stores a decay that replaces the loader's. Writing "
                 '0.9999; pass settings={"decay": ...} (--decay) for another.'
             )
         return float(self.settings.get("decay", 0.9999))
@@ -44,8 +45,18 @@ class Export:
         self.listed = self.param_names or pairing.parameter_names(self.ema)
         unknown = [name for name in self.listed if name not in self.ema]
         if unknown:
-            raise CheckpointError(f"param_names must be in the average.{listing('not found', unknown)}")
+            raise CheckpointError(
+                f"param_names must be in the average.{listing('not found', unknown)}"
+            )
         return {name: self.ema[name] for name in self.listed}
+
+    def parameter_list(self) -> list[Tensor]:
+        if not (self.ordered or self.param_names):
+            raise CheckpointError(
+                f"The {self.layout} layout needs the model's order, which the source does not "
+                "keep. Call pytorch.write with param_names=, or choose a layout with names."
+            )
+        return list(self.parameters().values())
 
     def trained(self, key: str) -> dict[str, Tensors]:
         return {} if self.online is None else {key: self.online}
@@ -92,7 +103,7 @@ def averaged_model(export: Export) -> Any:
 def diffusers(export: Export) -> Any:
     settings = {k: v for k, v in export.settings.items() if k in finders.DIFFUSERS_SETTINGS}
     settings |= {k: float(settings[k]) for k in ("decay", "min_decay") if k in settings}
-    shadows = list(export.parameters().values())
+    shadows = export.parameter_list()
     state = {"optimization_step": export.counter(), "shadow_params": shadows}
     return settings | state | export.trained("model")
 
@@ -101,7 +112,7 @@ def torch_ema(export: Export) -> Any:
     return {
         "decay": export.decay(),
         "num_updates": export.count if export.settings.get("use_num_updates", True) else None,
-        "shadow_params": list(export.parameters().values()),
+        "shadow_params": export.parameter_list(),
         "collected_params": None,
     } | export.trained("model")
 
@@ -112,12 +123,17 @@ def lit_ema(export: Export) -> Any:
     child = {name: tensor for name, tensor in averaged.items() if name.startswith("model.")}
     if online and child:
         rest = averaged.keys() - child.keys()
-        if all(name in online and online[name].identity == averaged[name].identity for name in rest):
-            averaged, export.listed = {k.removeprefix("model."): t for k, t in child.items()}, list(child)
+        if all(
+            name in online and online[name].identity == averaged[name].identity for name in rest
+        ):
+            averaged, export.listed = (
+                {k.removeprefix("model."): t for k, t in child.items()},
+                list(child),
+            )
     dot_free = {name.replace(".", ""): tensor for name, tensor in averaged.items()}
     counting = export.count is not None and export.settings.get("use_num_updates", True)
     state = _scalars(
-        decay=np.float32(export.decay()), num_updates=np.int32(export.count if counting else -1)
+        decay=np.float32(export.decay()), num_updates=np.int32(export.counter() if counting else -1)
     )
     if len(state | dot_free) < len(state) + len(averaged):
         raise CheckpointError(

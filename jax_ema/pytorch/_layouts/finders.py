@@ -10,7 +10,14 @@ from jax_ema.pytorch._layouts.copies import Copies, Found, Place, place
 from jax_ema.pytorch._layouts.tree import Tree, join, last, parent
 
 Finder = Callable[[Tree], Found]
-DIFFUSERS_SETTINGS = ("decay", "min_decay", "update_after_step", "use_ema_warmup", "inv_gamma", "power")
+DIFFUSERS_SETTINGS = (
+    "decay",
+    "min_decay",
+    "update_after_step",
+    "use_ema_warmup",
+    "inv_gamma",
+    "power",
+)
 
 
 def fixed(
@@ -144,7 +151,9 @@ def accelerate(tree: Tree) -> Found:
 
 def ultralytics(tree: Tree) -> Found:
     """Finalising a run moves the average to `model`, and leaves None at `ema`."""
-    if not tree.has("", "ema", "updates", "train_args") and not tree.has("", "ema", "updates", "best_fitness"):
+    if not tree.has("", "ema", "updates", "train_args") and not tree.has(
+        "", "ema", "updates", "best_fitness"
+    ):
         return {}
     if "ema" not in tree.groups:
         return fixed("model")(tree)
@@ -234,4 +243,6 @@ def composer(tree: Tree) -> Found:
 
 def dit(tree: Tree) -> Found:
     found = search.spelled(tree) if "ema" in tree.groups else {}
-    return found if len(found) == 1 and ("model" in tree.groups or len(tree.groups[""]) == 1) else {}
+    return (
+        found if len(found) == 1 and ("model" in tree.groups or len(tree.groups[""]) == 1) else {}
+    )

@@ -45,7 +45,9 @@ def read(tree: Tree, location: str) -> Optimizer:
         elif isinstance(value, Tensor):
             state[parent(key)][last(key)] = value
     if not state.keys() <= set(ids):
-        raise CheckpointError(f"{tree.path}: the optimizer has state for parameters that it does not list.")
+        raise CheckpointError(
+            f"{tree.path}: the optimizer has state for parameters that it does not list."
+        )
     if not all(index.isdecimal() for index in ids):
         names = ids  # torch.distributed.checkpoint lists names in place of numbers.
     return Optimizer(location, [state[index] for index in ids], names or None, steps)
@@ -76,7 +78,8 @@ def by_name(
         names = _scoped(list(_names.unwrapped(given, weights).values()), weights)
     else:
         raise CheckpointError(
-            f"The optimizer has {len(optimizer.slots)} parameters, but {len(set(given))} different names were "
+            f"The optimizer has {len(optimizer.slots)} parameters, "
+            f"but {len(set(given))} different names were "
             "given. param_names lists every parameter of every group in order, frozen ones too."
         )
     found = {name: slot for name, slot in zip(names, optimizer.slots, strict=True) if slot}
@@ -119,7 +122,10 @@ def _assumed(
         available = [weights[name].shape for name in names]
         places = pairing.only_fit(shapes, available)
         if places is not None:
-            chosen = (names[i] if shape is not None else "" for i, shape in zip(places, shapes, strict=True))
+            chosen = (
+                names[i] if shape is not None else ""
+                for i, shape in zip(places, shapes, strict=True)
+            )
             fits.setdefault(tuple(chosen), label)
         else:
             unsettled |= pairing.first_fit(shapes, available) is not None
@@ -133,9 +139,16 @@ def _assumed(
         )
         return list(chosen_names)
     else:
-        cause = "more than one order fits its shapes" if fits or unsettled else "no usual order fits its shapes"
+        cause = (
+            "more than one order fits its shapes"
+            if fits or unsettled
+            else "no usual order fits its shapes"
+        )
     raise CheckpointError(
         f"The optimizer's state goes by position, and {cause}. Pass param_names=: the name of "
         "every parameter of every group in order, frozen ones too."
-        + listing("positions", (f"{i}: {'no state' if s is None else list(s)}" for i, s in enumerate(shapes)))
+        + listing(
+            "positions",
+            (f"{i}: {'no state' if s is None else list(s)}" for i, s in enumerate(shapes)),
+        )
     )

@@ -28,6 +28,7 @@ class Pair:
     copies: Copies
     like: Mapping[str, Any] | list[str] | None
     listed: list[str] | None = None
+    like_ordered: bool = True
     wrappers: set[str] = dataclasses.field(default_factory=set)
     guessed_order: bool = False
 
@@ -43,7 +44,10 @@ class Pair:
         stored = place.tensors()
         # A `module` inside a name is a wrapper if the average has the same weight without it.
         if self.like is None and copies.ema and copies.naming == "model":
-            inner = any(".module." in name or name.startswith("module.") for name in _names.unwrapped(stored).values())
+            inner = any(
+                ".module." in name or name.startswith("module.")
+                for name in _names.unwrapped(stored).values()
+            )
             if inner:
                 stored = self._clean(stored, None)
                 return self._clean(stored, [*_names.unwrapped(copies.ema.tensors()).values()])
@@ -70,23 +74,27 @@ class Pair:
             return self.averaged
         return self._filled(self.averaged, self.online)
 
+    def is_ordered(self) -> bool:
+        """Whether `online` and `ema` are in the model's order. safetensors sorts them."""
+        place = self.copies.online or self.copies.unlabelled or self.copies.ema
+        return place is not None and place.tree.is_ordered(place.location)
+
     def model_order(self) -> list[str] | None:
-        """The model's names in their order, from any copy that keeps it. safetensors sorts."""
-        copies = self.copies
-        place = copies.online or copies.unlabelled
-        if place and place.tree.is_ordered(place.location):
+        """The model's names in their order, from anything that keeps it."""
+        if self.is_ordered():
             return list(self.online)
-        if self.like:
+        if self.like and self.like_ordered:
             return [name for name in self.like if name in self.online]
-        if copies.ema and copies.ema.tree.is_ordered(copies.ema.location):
-            return list(self.averaged)
-        return None
+        ema = self.copies.ema
+        return list(self.averaged) if ema and ema.tree.is_ordered(ema.location) else None
 
     def _clean(self, tensors: Tensors, like: Iterable[str] | None) -> Tensors:
         names = _names.unwrapped(tensors, like)
         for old, new in names.items():
             if old != new:
-                self.wrappers |= set(collections.Counter(old.split(".")) - collections.Counter(new.split(".")))
+                self.wrappers |= set(
+                    collections.Counter(old.split(".")) - collections.Counter(new.split("."))
+                )
         return {new: tensors[old] for old, new in names.items()}
 
     def _named(self, place: Place) -> Tensors:
@@ -122,17 +130,29 @@ class Pair:
             )
         known = list(_names.unwrapped(known, known).values())
         # LitEma averages some child of the module, and names the weights from there.
-        above = (".".join(name.split(".")[:depth]) for depth in (1, 2) for name in known if name.count(".") >= depth)
+        above = (
+            ".".join(name.split(".")[:depth])
+            for depth in (1, 2)
+            for name in known
+            if name.count(".") >= depth
+        )
         scopes = collections.Counter(above)
         usual = ("model", "")
         others = [s for s, size in scopes.items() if size >= len(stored) and s not in usual][:50]
         tried = {scope: _undotted(stored, known, scope) for scope in (*usual, *others)}
         whole = [scope for scope, fits in tried.items() if all(fits.values())]
         if len(whole) > 1 and whole[0] not in usual:
-            raise CheckpointError(f"the average fits each of {whole}. Pass like= with only one's names.")
-        fits = tried[whole[0]] if whole else max(tried.values(), key=lambda f: sum(map(bool, f.values())))
+            raise CheckpointError(
+                f"the average fits each of {whole}. Pass like= with only one's names."
+            )
+        fits = (
+            tried[whole[0]]
+            if whole
+            else max(tried.values(), key=lambda f: sum(map(bool, f.values())))
+        )
         problems = listing(
-            "no such weight", (f"{k} {describe(stored[k])}" for k, names in fits.items() if not names)
+            "no such weight",
+            (f"{k} {describe(stored[k])}" for k, names in fits.items() if not names),
         ) + listing(
             "one buffer served several weights, so it is the average of none",
             (f"{key}: {' and '.join(names)}" for key, names in fits.items() if names[1:]),
@@ -151,26 +171,29 @@ class Pair:
         if set(stored) != set(map(str, range(len(stored)))):
             raise CheckpointError("its list of averaged tensors has gaps. Save it again.")
         tensors = [stored[str(i)] for i in range(len(stored))]
-        given = self.listed or self.like
+        given = self.listed or (self.like if self.like_ordered else None)
         reference: Mapping[str, Any] = given if isinstance(given, Mapping) else self.online
         if given is not None and len(given) == len(tensors):
             names = list(_names.unwrapped(given, self.online or given).values())
-            reference = dict(zip(names, given.values(), strict=True)) if reference is given else reference
+            reference = (
+                dict(zip(names, given.values(), strict=True)) if reference is given else reference
+            )
         else:
             names = self._inferred([t.shape for t in tensors], given, reference)
         found = dict(zip(names, tensors, strict=False))
-        compared = {name: reference[name] for name in names if hasattr(reference.get(name), "shape")}
+        compared = {
+            name: reference[name] for name in names if hasattr(reference.get(name), "shape")
+        }
         problems = differences({k: found[k] for k in compared}, compared, ("the list", "the model"))
         if problems or len(found) != len(tensors):
             raise CheckpointError(f"its list does not follow these names.{problems}\n{_PASS_LIKE}.")
         return found
 
     def _inferred(self, shapes: list[Shape], given: Any, reference: Mapping[str, Any]) -> list[str]:
-        online = self.copies.online
         cause = f"its average is a list of {len(shapes)} tensors without names"
         if given is not None and not isinstance(given, Mapping):
             cause += f", but like has {len(given)}"
-        elif given is not None or (online and online.tree.is_ordered(online.location)):
+        elif given is not None or (self.online and self.is_ordered()):
             candidates = parameter_names(reference)
             fit = only_fit(shapes, [reference[name].shape for name in candidates])
             if fit is not None:
@@ -203,7 +226,7 @@ def _samples(tensors: Tensors, names: list[str]) -> np.ndarray:
     return np.array([values[:: max(1, len(values) // 256)].astype(float) for values in flat])
 
 
-def parameter_names(tensors: Tensors) -> list[str]:
+def parameter_names(tensors: Mapping[str, Any]) -> list[str]:
     """The names that `named_parameters()` may list: no integers, statistics or second ties."""
     first: dict[object, str] = {}
     for name, tensor in tensors.items():

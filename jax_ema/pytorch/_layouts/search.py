@@ -1,7 +1,6 @@
 """Finds averages wherever their owner put them: by an EMA class's own keys, or by their name."""
 
 import dataclasses
-import os
 import re
 from collections.abc import Callable
 
@@ -10,11 +9,23 @@ from jax_ema.pytorch import _names
 from jax_ema.pytorch._layouts.copies import Copies, Found, Place
 from jax_ema.pytorch._layouts.tree import Tree, join, last, parent
 
-TRAINED = ("model", "state_dict", "model_state_dict", "model_state", "net", "network", "params")
-TRAINED += ("module", "weights", "online", "online_model")
+TRAINED = (
+    "model",
+    "state_dict",
+    "model_state_dict",
+    "model_state",
+    "net",
+    "network",
+    "params",
+    "module",
+    "weights",
+    "online",
+    "online_model",
+)
 COUNTERS = ("num_updates", "updates", "n_averaged", "step", "steps", "optimization_step", "count")
 _BOOKKEEPING = (*COUNTERS, "decay", "beta", "momentum", "initted")
-_EMA_WORD = re.compile(r"(?<![A-Za-z])(?i:ema)s?(?![a-z])|(?<=[a-z])E(ma|MA)(?![a-z])|(?<=[A-Z])ema$")
+_EMA_WORD = re.compile(r"(?:(?<![A-Za-z])(?i:ema)s?|Ema|(?<=[a-z])EMA|(?<=[A-Z])ema)(?![a-z])")
+_NOT_TRAINED = re.compile(r"(?i)swa(?![a-z])|avg|averag|shadow|teacher|target|best|backup")
 _NEGATED = re.compile(r"(?i)(non?|without)[_-]?ema")
 _DEPTH = 4
 
@@ -43,12 +54,13 @@ def holders(marker: str, build: Callable[[Tree, str], Copies | None]) -> Callabl
 
 def by_name(found: Found) -> Found:
     """Names several averages by the part in which their locations differ."""
-    common = len(os.path.commonprefix([at.split(".")[:-1] for at in found]))
+    common = _names.shared_start(*(at.split(".")[:-1] for at in found))
     return {".".join(at.split(".")[common:]): copies for at, copies in found.items()}
 
 
 def trained_beside(tree: Tree, location: str, copies: Copies) -> Place | None:
     """The trained weights for the average at a location, looking outward from it."""
+    assert copies.ema
     at = location
     while True:
         above = parent(at)
@@ -57,16 +69,17 @@ def trained_beside(tree: Tree, location: str, copies: Copies) -> Place | None:
             sibling
             for sibling in tree.subgroups(above)
             if sibling != at and not says_ema(last(sibling)) and not is_optimizer(tree, sibling)
-            if at or last(sibling) in TRAINED
+            if at or (last(sibling) in TRAINED and sibling != copies.ema.location)
         ]
         spelled = [s for name in (word, *TRAINED) for s in siblings if last(s) == name]
         if copies.naming != "model":
             fitting = spelled
         else:
-            assert copies.ema
             own = _skeletons(copies.ema)
             inside = (inner for s in spelled for inner in tree.subgroups(s)[:50])
-            others = [s for s in siblings if s in tree.containers][:50]
+            others = [
+                s for s in siblings[:50] if s in tree.containers and not _NOT_TRAINED.search(s)
+            ]
             fitting = [s for s in spelled if own & _skeletons(Place(tree, s))]
             for group in (inside, others) if not fitting else ():
                 whole = [s for s in group if own <= _skeletons(Place(tree, s))]
@@ -96,7 +109,9 @@ def average_at(tree: Tree, location: str) -> Copies:
         inner = average_at(tree, children[0])
         count = copies.count if inner.count is None else inner.count
         return dataclasses.replace(inner, count=count, settings=copies.settings | inner.settings)
-    if location in tree.containers and all(last(c).isdigit() and c in tree.entries for c in children):
+    if location in tree.containers and all(
+        last(c).isdigit() and c in tree.entries for c in children
+    ):
         copies.naming = "position"
     copies.ema = Place(tree, location, own)
     return copies
@@ -138,7 +153,7 @@ def _mirrors(copies: Copies) -> bool:
 
 
 def keep_real_parameters(copies: Copies) -> None:
-    """A model may have its own scalar called `beta` or `step`. Then it is no counter of the EMA's."""
+    """A model may have its own scalar called `beta` or `step`. That is not the EMA's."""
     if copies.ema and copies.online and copies.ema.less:
         tree, at = copies.ema.tree, copies.online.location
         real = {name for name in copies.ema.less if tree.has(at, name)}
@@ -166,7 +181,7 @@ def only_weights(tree: Tree) -> Found:
             at = (named or nested)[0]
         elif not children or is_optimizer(tree, at):
             raise CheckpointError(
-                f"{tree.path} holds no model weights. Pass the file that has the model's state dict."
+                f"{tree.path} holds no model weights. Pass the file with the model's state dict."
             )
         elif nested and (len(nested) > 1 or len(children) < 4) and "_extra_state" not in nested[0]:
             raise undecided(tree, "it holds several sets of tensors, and none is called an average")

@@ -79,9 +79,16 @@ class Tree:
 
     def within(self, location: str) -> "Tree":
         self.require(location)
-        inner = {k[len(location) + 1 :]: "" for k in self.containers if k.startswith(location + ".")}
+        inner = {
+            k[len(location) + 1 :]: "" for k in self.containers if k.startswith(location + ".")
+        }
         containers = {k: self.containers[join(location, k)] for k in inner}
-        return Tree(self.contents, self.under(location), {"": self.show(location)[:-1]} | containers, location)
+        return Tree(
+            self.contents,
+            self.under(location),
+            {"": self.show(location)[:-1]} | containers,
+            location,
+        )
 
     @functools.cached_property
     def groups(self) -> dict[str, dict[str, None]]:

@@ -1,0 +1,20 @@
+"""The `jax-ema` command: arguments and display."""
+
+import sys
+import warnings
+
+from jax_ema._cli import display
+from jax_ema._cli.commands import app
+from jax_ema._errors import EmaWarning
+
+
+def main() -> None:
+    """Exits with 1 for a file that cannot be used, and with 2 for wrong usage."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", EmaWarning)
+        warnings.showwarning = lambda message, *_, **__: display.complain("warning", message)
+        try:
+            app(prog_name="jax-ema")
+        except (ValueError, OSError) as error:
+            display.complain("error", error)
+            sys.exit(1)

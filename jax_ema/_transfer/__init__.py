@@ -1,0 +1,1 @@
+"""Weights from either framework's checkpoints, and into either. The command line's work."""

@@ -1,0 +1,72 @@
+"""Evaluates a range of widths, to choose among them."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from jax_ema import schedules
+from jax_ema._core.decay import whole
+from jax_ema.posthoc import _plotting, _reconstructing
+from jax_ema.posthoc._reconstructing import Folder
+from jax_ema.posthoc._solver import Fit
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    """The result of `sweep`. Printing it gives a table.
+
+    Attributes:
+        losses: The loss at each `sigma_rel`.
+        fits: How well the snapshots gave each.
+        best: The `sigma_rel` with the lowest loss.
+    """
+
+    losses: dict[float, float]
+    fits: dict[float, Fit]
+    best: float
+
+    def __str__(self) -> str:
+        rows = (
+            f"{width:9.4g}  {loss:12.6g}  {self.fits[width].error:9.1%}"
+            + "  best" * (width == self.best)
+            for width, loss in self.losses.items()
+        )
+        return "\n".join(("sigma_rel          loss  fit error", *rows))
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Draws loss against width, and the best profile with its fit. Needs the `plot` extra."""
+        _plotting.draw(self.losses, self.best, self.fits[self.best], path)
+
+
+def sweep(
+    folder: Folder,
+    evaluate: Callable[[Any], Any],
+    sigma_rels: Iterable[float] = (0.03, 0.05, 0.075, 0.10, 0.15, 0.20, 0.25),
+    *,
+    like: Any = None,
+    count: int | None = None,
+    per_pass: int = 8,
+) -> Sweep:
+    """Evaluates power averages of several widths.
+
+    Args:
+        folder: As in `reconstruct`, as are `like` and `count`.
+        evaluate: From weights to a loss. Lower is better.
+        sigma_rels: The widths.
+        per_pass: How many averages to hold in host memory, for each pass over the files.
+    """
+    run, per_pass = _reconstructing.opened(folder), whole("per_pass", per_pass, 1)
+    widths = sorted(set(map(float, sigma_rels)))
+    targets = [schedules.power(sigma_rel=width) for width in widths]
+    fits = _reconstructing.fits(run, targets, count)
+    _reconstructing.warn_of_poor(targets, fits)
+    values = [
+        float(evaluate(_reconstructing.shaped(run, tree, like)))
+        for first in range(0, len(fits), per_pass)
+        for tree in _reconstructing.mixed(run, fits[first : first + per_pass], count)
+    ]
+    losses = dict(zip(widths, values, strict=True))
+    best = min(losses, key=lambda width: (math.isnan(losses[width]), losses[width]))
+    return Sweep(losses, dict(zip(widths, fits, strict=True)), best)

@@ -1,0 +1,58 @@
+"""Post-hoc averages from PyTorch's snapshots."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from ema_pytorch import PostHocEMA
+from support import reference
+
+from jax_ema import CheckpointError, posthoc, presets, pytorch, schedules
+
+HISTORY = np.cumsum(np.random.default_rng(0).normal(size=(2101, 128)), 0).astype("f4")
+
+
+def miss(found, true, history=HISTORY):
+    return np.linalg.norm(found - true) / np.linalg.norm(history[-1] - true)
+
+
+@pytest.mark.parametrize("every", [1, 10])
+def test_ema_pytorch_folder(tmp_path, every):
+    model = torch.nn.ParameterDict({"w": torch.tensor(HISTORY[0])})
+    average = PostHocEMA(
+        model,
+        sigma_rels=(0.05, 0.1),
+        update_every=every,
+        checkpoint_every_num_steps=175,
+        checkpoint_folder=tmp_path,
+    )
+    for weight in HISTORY[1:]:
+        model["w"].data.copy_(torch.tensor(weight))
+        average.update()
+    assert pytorch.read(tmp_path / "0.2100.pt").count() == 2100
+    with pytest.raises(CheckpointError, match="sigma_rels="):
+        posthoc.reconstruct(tmp_path, 0.99)
+
+    run = posthoc.read(tmp_path, sigma_rels=(0.05, 0.1), update_every=every)
+    stored = posthoc.reconstruct(run, presets.karras_ema(0.1, update_every=every))["w"]
+    np.testing.assert_array_equal(stored, average.ema_models[1].ema_model["w"].half().float())
+    true = reference(HISTORY, lambda t: (t / (t + 1)) ** 2)
+    assert miss(posthoc.reconstruct(run, schedules.power(gamma=1))["w"], true) < 0.06
+
+
+def test_edm2_files(tmp_path):
+    history = HISTORY[:2001]  # At 8 images a step, 250 steps are 2 thousand images.
+    for step in range(250, 2001, 250):
+        for width, gamma in (("0.050", 16.9722), ("0.100", 6.9372)):
+            weight = reference(history[: step + 1], lambda t, g=gamma: (t / (t + 1)) ** (g + 1))
+            tree = {"ema": torch.nn.ParameterDict({"w": torch.tensor(weight).half()})}
+            (tmp_path / f"network-snapshot-{step // 125:07}-{width}.pkl").write_bytes(
+                pickle.dumps(tree)
+            )
+    true = reference(history, lambda t: (t / (t + 1)) ** 4)
+    assert miss(posthoc.reconstruct(tmp_path, schedules.power(gamma=3))["w"], true, history) < 0.04
+    with pytest.raises(CheckpointError, match="batch_size"):
+        posthoc.reconstruct(tmp_path, 0.998)
+    found = posthoc.reconstruct(posthoc.read(tmp_path, batch_size=8), 0.998)["w"]
+    assert miss(found, reference(history, 0.998), history) < 0.04
