@@ -46,20 +46,44 @@ def looped(step: Callable[[Any, Any], Any], carry: Any, constant: Any) -> Case:
     return run
 
 
-def training(tx: Any, grads: Any, peer: Any = None, peer_state: Any = None) -> tuple[Case, float]:
-    """A donating AdamW step, and its temporary memory in models."""
+class AdamW:
+    """The optimizer's buffers, which every case shares so that none gets luckier memory."""
 
-    def step(carry: Any, grads: Any) -> Any:
-        params, state, extra = carry
-        updates, state = tx.update(grads, state, params)
-        params = optax.apply_updates(params, updates)
-        return params, state, peer and peer(params, extra)
+    def __init__(self, grads: Any) -> None:
+        self.tx, self.grads = optax.adamw(1e-4), grads
+        self.buffers = jax.tree.map(jnp.copy, grads), self.tx.init(grads)
 
-    params = jax.tree.map(jnp.copy, grads)
-    carry = params, tx.init(params), peer_state
-    compiled = jax.jit(step, donate_argnums=0).lower(carry, grads).compile()
-    temporary = compiled.memory_analysis().temp_size_in_bytes / size(grads)
-    return looped(compiled, carry, grads), temporary
+    def timed(self, step: Callable[..., Any], extra: Any) -> tuple[Case, float]:
+        """A donating step, and its temporary memory in models."""
+        compiled = (
+            jax.jit(step, donate_argnums=(0, 1)).lower(self.buffers, extra, self.grads).compile()
+        )
+
+        def run() -> None:
+            nonlocal extra
+            for _ in range(CALLS):
+                self.buffers, extra = compiled(self.buffers, extra, self.grads)
+            jax.block_until_ready((self.buffers, extra))
+
+        return run, compiled.memory_analysis().temp_size_in_bytes / size(self.grads)
+
+    def chained(self, link: optax.GradientTransformation) -> tuple[Case, float]:
+        def step(buffers: Any, extra: Any, grads: Any) -> Any:
+            params, state = buffers
+            updates, (state, extra) = optax.chain(self.tx, link).update(
+                grads, (state, extra), params
+            )
+            return (optax.apply_updates(params, updates), state), extra
+
+        return self.timed(step, link.init(self.grads))
+
+    def followed_by(self, peer: Callable[[Any, Any], Any], average: Any) -> tuple[Case, float]:
+        def step(buffers: Any, extra: Any, grads: Any) -> Any:
+            updates, state = self.tx.update(grads, buffers[1], buffers[0])
+            params = optax.apply_updates(buffers[0], updates)
+            return (params, state), peer(params, extra)
+
+        return self.timed(step, average)
 
 
 def nnx_update(params: Any, average: nnx.EMA) -> nnx.EMA:
@@ -110,7 +134,7 @@ def torch_peers(params: dict[str, jax.Array]) -> dict[str, Case]:
 
 
 def step_table(blocks: int = 12, rounds: int = 15, only: int | None = None) -> None:
-    grads, adamw = weights(blocks), optax.adamw(1e-4)
+    adamw = AdamW(grads := weights(blocks))
     links = {
         "ema": jax_ema.ema(),
         "every=10": jax_ema.ema(every=10),
@@ -123,14 +147,14 @@ def step_table(blocks: int = 12, rounds: int = 15, only: int | None = None) -> N
         "compensated": jax_ema.ema(compensated=True),
         "offload": jax_ema.ema(offload=True),
     }
-    steps = {"AdamW alone": training(adamw, grads)}
+    steps = {"AdamW alone": adamw.chained(optax.identity())}
     for name, link in list(links.items())[:only]:
-        steps[name] = training(optax.chain(adamw, link), grads)
+        steps[name] = adamw.chained(link)
     peers = {}
     if only is None:
-        steps["nnx.EMA"] = training(adamw, grads, nnx_update, nnx_average(grads))
+        steps["nnx.EMA"] = adamw.followed_by(nnx_update, nnx_average(grads))
         copy = jax.tree.map(jnp.copy, grads)
-        steps["optax.incremental_update"] = training(adamw, grads, incremental, copy)
+        steps["optax.incremental_update"] = adamw.followed_by(incremental, copy)
         peers = torch_peers(grads)
     seconds = interleaved({name: case for name, (case, _) in steps.items()} | peers, rounds)
     ms = {name: value * 1000 / CALLS for name, value in seconds.items()}

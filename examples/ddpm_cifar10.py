@@ -136,7 +136,7 @@ def sample(model: UNet, count: int, steps: int) -> jax.Array:
 
 @nnx.jit
 def fine_tune(model: UNet, optimizer: nnx.Optimizer, images: jax.Array) -> jax.Array:
-    rngs = nnx.Rngs(optimizer.step[...])
+    rngs = nnx.Rngs(jax.random.key(optimizer.step[...]))
     steps, noise = rngs.randint((len(images),), 0, 1000), rngs.normal(images.shape)
     signal = jnp.asarray(SIGNAL)[steps, None, None, None]
     noisy = signal**0.5 * images + (1 - signal) ** 0.5 * noise

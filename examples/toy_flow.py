@@ -27,7 +27,7 @@ class Flow(nnx.Module):
 
 def batch(seed: int | jax.Array, size: int = 64) -> Batch:
     """Points on their way, their times and their true velocities."""
-    rngs = nnx.Rngs(seed)
+    rngs = nnx.Rngs(jax.random.key(seed))
     angle, t = 9 * rngs.uniform((size, 1)) ** 0.5, rngs.uniform((size, 1))
     data = angle / 3 * jnp.concatenate([jnp.cos(angle), jnp.sin(angle)], axis=-1)
     noise = rngs.normal((size, 2))

@@ -46,7 +46,8 @@ def restore(
         init_ema_from: The path of the trained weights in `like`, such as `"params"` or
             `"state/params"`. What the checkpoint lacks of an average starts as their copy.
     """
-    return restoring.restore(Stored(path, step), like, init_ema_from)
+    like, join = paths.split_nnx(like)
+    return join(restoring.restore(Stored(path, step), like, init_ema_from))
 
 
 def load_ema(

@@ -268,3 +268,22 @@ def test_offload_can_change_at_a_restore_into_an_abstract_target(tmp_path, offlo
     memory = carry[1][1].weight_ema["ema"]["scale"].sharding.memory_kind
     assert memory == ("pinned_host" if offload else "device")
     assert_same(repeat(stepper(tx), carry, 2), train(tx, weights(), 4))
+
+
+def test_live_nnx_objects_with_lists_and_shared_layers(tmp_path):
+    def new_run(seed):
+        layer = nnx.Linear(4, 4, rngs=nnx.Rngs(seed))
+        model = nnx.Sequential(layer, nnx.relu, layer)
+        return {"model": model, "optimizer": nnx.Optimizer(model, tx, wrt=nnx.Param)}
+
+    tx = chain()
+    nnx_step(**(run := new_run(0)))
+    checkpoint.save(tmp_path / "run", run)
+    restored = checkpoint.restore(tmp_path / "run", new_run(1))
+    assert_same(nnx_tree(**restored), nnx_tree(**run))
+    averaged = checkpoint.load_ema(tmp_path / "run", run["model"])
+    for model in (restored["model"], averaged):
+        assert model.layers[0] is model.layers[2]
+    assert_same(
+        averaged.layers[2].bias[...], jax_ema.ema_params(run["optimizer"])["layers"][0]["bias"]
+    )

@@ -51,6 +51,30 @@ def is_nnx(node: Any, class_name: str) -> bool:
     return isinstance(node, getattr(sys.modules.get("flax.nnx"), class_name, ()))
 
 
+def split_nnx(tree: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """The tree with each NNX object as its `State`, and a function that builds the objects anew.
+
+    As plain pytrees, the objects list a shared Variable twice, and Orbax cannot read back their
+    lists.
+    """
+    structure: Any
+    nodes, structure = jax.tree.flatten(tree, lambda node: is_nnx(node, "Pytree"))
+    graphs = {
+        i: sys.modules["flax.nnx"].split(n) for i, n in enumerate(nodes) if is_nnx(n, "Pytree")
+    }
+    if not graphs:
+        return tree, lambda same: same
+
+    def join(states: Any) -> Any:
+        merge, parts = sys.modules["flax.nnx"].merge, structure.flatten_up_to(states)
+        built = (merge(graphs[i][0], p) if i in graphs else p for i, p in enumerate(parts))
+        return jax.tree.unflatten(structure, built)
+
+    return jax.tree.unflatten(
+        structure, (graphs[i][1] if i in graphs else n for i, n in enumerate(nodes))
+    ), join
+
+
 def named(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> dict[Path, Any]:
     return {name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)}
 

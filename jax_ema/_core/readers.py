@@ -39,12 +39,8 @@ def ema_model(state: Any, model: Tree, *, name: str | None = None) -> Tree:
     What the average does not cover, such as batch statistics or frozen weights, is copied from
     `model`. `state` and `name` are as in `ema_params`.
     """
-    if not paths.is_nnx(model, "Module"):
-        return ema_params(state, model, name=name)
-    from flax import nnx
-
-    graph, variables = nnx.split(model)
-    return nnx.merge(graph, ema_params(state, variables, name=name))
+    result: Tree = ema_params(state, model, name=name)
+    return result
 
 
 def set_ema(state: Tree, tree: Any, *, count: int, name: str | None = None) -> Tree:
@@ -75,6 +71,7 @@ def fill(
     like: Any, parts: Collection[Any], take: Callable[[Any, Any], Any] = placement.shaped_like
 ) -> Any:
     """A copy of `like`, with `take(averaged leaf, like's leaf)` wherever the average has a leaf."""
+    like, join = paths.split_nnx(like)
     leaves = paired(like, parts, "like")
     averaged = leaves_of(parts)
     empty = [p for p, leaf in leaves.items() if placement.is_abstract(leaf) and p not in averaged]
@@ -87,7 +84,7 @@ def fill(
         path: take(averaged[path], leaf) if path in averaged else placement.shaped_like(leaf, leaf)
         for path, leaf in leaves.items()
     }
-    return paths.replaced(like, new)
+    return join(paths.replaced(like, new))
 
 
 def leaves_of(parts: Iterable[Any]) -> dict[Path, Any]:

@@ -32,7 +32,7 @@ def begin_save(
 
     The arrays may be donated once this returns. Every process of a distributed run calls both.
     """
-    path = folders.absolute(location)
+    path, (tree, _) = folders.absolute(location), paths.split_nnx(tree)
     _check(path, tree)
     replacing = _may_replace(path, overwrite)
     # Orbax's own overwrite deletes first. So write beside the old checkpoint, then swap.

@@ -31,6 +31,7 @@ def draw(losses: dict[float, float], best: float, fit: Fit, path: str | os.PathL
         ylabel="share of each step",
     )
     for axes in (left, right):
+        axes.locator_params(nbins=5)
         axes.legend(frameon=False)
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=120)

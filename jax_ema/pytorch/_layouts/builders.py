@@ -151,6 +151,7 @@ def lightning(export: Export) -> Any:
         "pytorch-lightning_version": "2.6.0",
         "state_dict": export.ema,
         "averaging_state": _scalars(n_averaged=np.int64(export.counter())),
+        "callbacks": {},  # Without this key, Lightning never shows the file to its callbacks.
         "optimizer_states": [],
         "lr_schedulers": [],
     } | export.trained("current_model_state")

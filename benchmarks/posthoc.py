@@ -1,0 +1,193 @@
+"""Post-hoc averages against truly tracked ones on a real run, and what they cost.
+
+Usage: python benchmarks/posthoc.py [accuracy] [solve] [memory]
+"""
+
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax.flatten_util import ravel_pytree
+from measure import machine, processes, table
+
+import jax_ema
+from jax_ema import checkpoint, posthoc, presets, schedules
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+import toy_flow
+
+STEPS = 6400
+STORED, WIDTHS = (0.05, 0.10), (0.03, 0.075, 0.15, 0.20, 0.25)
+
+
+def training_run() -> np.ndarray:
+    """The weights of the examples' flow model before training and after each Adam step."""
+    graph, params = nnx.split(toy_flow.Flow(nnx.Rngs(0), width=64))
+    first, unravel = ravel_pytree(params)
+    tx = optax.adam(2e-3)
+
+    def step(carry: Any, seed: jax.Array) -> Any:
+        weights, state = carry
+        grads = jax.grad(
+            lambda w: toy_flow.loss(nnx.merge(graph, unravel(w)), toy_flow.batch(seed))
+        )
+        updates, state = tx.update(grads(weights), state)
+        return (weights + updates, state), weights + updates
+
+    return np.vstack([first, jax.lax.scan(step, (first, tx.init(first)), jnp.arange(STEPS))[1]])
+
+
+def gamma(width: float) -> float:
+    return float(np.roots([1, 7, 16 - width**-2, 12 - width**-2]).real.max())
+
+
+def tracked(history: np.ndarray, width: float, lead: int = 0) -> np.ndarray:
+    """In float64. ema-pytorch's schedule leads the paper's by one call."""
+    reached = ((np.arange(STEPS + 1) + lead) / (STEPS + lead)) ** (gamma(width) + 1)
+    reached[0] = 0
+    return np.diff(reached) @ history[1:].astype(np.float64)
+
+
+def papers_solver(times: np.ndarray, gammas: np.ndarray, wanted: float) -> np.ndarray:
+    """Least squares on the profiles `(g + 1) * s**g / t**(g + 1)`, scaled to add up to 1."""
+
+    def inner(t: Any, g: Any, u: Any, h: Any) -> Any:
+        end = np.minimum(t, u)
+        return (g + 1) * (h + 1) / (g + h + 1) * (end / t) ** (g + 1) * (end / u) ** (h + 1) / end
+
+    gram = inner(times[:, None], gammas[:, None], times, gammas)
+    shares = np.linalg.solve(gram, inner(times, gammas, STEPS, wanted))
+    return shares / shares.sum()
+
+
+def lucidrains(history: np.ndarray, interval: int, folder: Path) -> Any:
+    import torch
+    from ema_pytorch import PostHocEMA
+
+    model = torch.nn.ParameterDict({"w": torch.tensor(history[0])})
+    average = PostHocEMA(
+        model,
+        sigma_rels=STORED,
+        update_every=1,
+        checkpoint_every_num_steps=interval,
+        checkpoint_folder=folder,
+        checkpoint_dtype=torch.float32,
+    )
+    for weights in history[1:]:
+        model["w"].data.copy_(torch.tensor(weights))
+        average.update()
+    return lambda width: average.synthesize_ema_model(sigma_rel=width).ema_model["w"].numpy()
+
+
+def accuracy(folder: Path) -> None:
+    history, decays, rows = training_run(), posthoc.profiles(STORED), []
+    average = jax_ema.averager(decays)
+    advance = jax.jit(
+        lambda s, ws: jax.lax.scan(lambda s, w: (average.update({"w": w}, s), None), s, ws)[0]
+    )
+
+    def miss(found: Any, width: float, lead: int = 0) -> float:
+        true = tracked(history, width, lead)
+        return float(np.linalg.norm(found - true) / np.linalg.norm(history[-1] - true))
+
+    for count in (8, 32):
+        state, ours = average.init({"w": history[0]}), folder / f"ours{count}"
+        with posthoc.Snapshots(ours, decays) as snapshots:
+            for chunk in np.split(history[1:], count):
+                snapshots.save(state := advance(state, chunk))
+        run = posthoc.read(ours)
+        stored = np.array(
+            [checkpoint.load_ema(ours, step=n, name=k)["w"] for n, k in run.averages], float
+        )
+        times = np.array([n for n, _ in run.averages], float)
+        gammas = np.array([gamma(float(name.removeprefix("sigma_"))) for _, name in run.averages])
+        theirs = lucidrains(history, STEPS // count, folder / f"theirs{count}")
+        their_files = posthoc.read(folder / f"theirs{count}", sigma_rels=STORED, update_every=1)
+        for width in WIDTHS:
+            error = miss(posthoc.reconstruct(run, schedules.power(sigma_rel=width))["w"], width)
+            paper = miss(papers_solver(times, gammas, gamma(width)) @ stored, width)
+            reread = posthoc.reconstruct(their_files, presets.karras_ema(width, update_every=1))[
+                "w"
+            ]
+            rows.append(
+                (
+                    count,
+                    width,
+                    error,
+                    paper,
+                    error / paper,
+                    miss(theirs(width), width, 1),
+                    miss(reread, width, 1),
+                )
+            )
+    header = [
+        "Snapshot times",
+        "sigma_rel",
+        "jax_ema",
+        "Paper",
+        "Ratio",
+        "PostHocEMA",
+        "jax_ema on its files",
+    ]
+    table(header, rows)
+
+
+def write_snapshots(folder: Path, counts: np.ndarray, size: int) -> float:
+    """Snapshots of a run that jumps from count to count. Returns the median seconds of a save."""
+    decays = posthoc.profiles()
+    average, seconds = jax_ema.averager(decays), []
+    update = jax.jit(average.update, donate_argnums=1)
+    weights = {str(i): jax.random.normal(jax.random.key(i), (size // 16,)) for i in range(16)}
+    state = average.init(weights)
+    with posthoc.Snapshots(folder, decays) as snapshots:
+        for count in counts:
+            state = jax.block_until_ready(
+                update(weights, state._replace(count=jnp.int32(count - 1)))
+            )
+            snapshots.wait()
+            began = time.perf_counter()
+            snapshots.save(state)
+            seconds.append(time.perf_counter() - began)
+    return float(np.median(seconds))
+
+
+def solve(folder: Path) -> None:
+    write_snapshots(folder, np.linspace(0, 10**7, 513).astype(int)[1:], 16)
+    rows = []
+    for target in (schedules.power(sigma_rel=0.15), 0.99999):
+        began = time.perf_counter()
+        fit = posthoc.fit(folder, target)
+        rows.append((target, time.perf_counter() - began, fit.error))
+    table(["512 snapshots of 10M steps", "Seconds to open and solve", "Fit error"], rows)
+
+
+def memory(folder: Path) -> None:
+    start = "import jax; from jax_ema import posthoc, schedules; jax.numpy.zeros(1)\n"
+    scripts = {"idle": start}
+    for count, targets in ((4, 1), (16, 1), (16, 3)):
+        if targets == 1:
+            held = write_snapshots(folder / str(count), 100 * np.arange(1, count + 1), 2**25)
+            print(f"A save of 256 MiB held training for {held:.3f} s")
+        wanted = f"[schedules.power(gamma=g + 2) for g in range({targets})]"
+        scripts[f"{count} snapshots, {targets} targets"] = (
+            start + f"posthoc.reconstruct('{folder}/{count}', {wanted})"
+        )
+    results = processes(scripts, 1)
+    idle = results.pop("idle")[1]
+    rows = [(name, s, round(peak - idle)) for name, (s, peak) in results.items()]
+    table(["Snapshots of 256 MiB, outputs of 128 MiB", "Seconds", "Added MiB"], rows)
+
+
+if __name__ == "__main__":
+    machine()
+    parts = {"accuracy": accuracy, "solve": solve, "memory": memory}
+    for part in sys.argv[1:] or parts:
+        with tempfile.TemporaryDirectory() as scratch:
+            parts[part](Path(scratch))
