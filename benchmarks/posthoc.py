@@ -164,7 +164,7 @@ def solve(folder: Path) -> None:
     for target in (schedules.power(sigma_rel=0.15), 0.99999):
         began = time.perf_counter()
         fit = posthoc.fit(folder, target)
-        rows.append((target, time.perf_counter() - began, fit.error))
+        rows.append((repr(target), time.perf_counter() - began, fit.error))
     table(["512 snapshots of 10M steps", "Seconds to open and solve", "Fit error"], rows)
 
 

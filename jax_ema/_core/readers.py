@@ -57,8 +57,8 @@ def set_ema(state: Tree, tree: Any, *, count: int, name: str | None = None) -> T
     new: dict[Path, Any] = {}
     for at, part in parts.items():
         new[*at, "count"] = count
-        new[*at, "filled", name] = states.FULL
-        new[*at, "last_rate", name], new[*at, "last_decay", name] = 0, 1
+        for field, value in (states.FRESH | {"filled": 1.0}).items():
+            new[*at, field, name] = value
         for path in paths.named(part):
             new[*at, states.AVERAGES, name, *path] = values[path]
         for path, leaf in paths.below(old, (*at, states.RESIDUALS, name)).items():

@@ -2,7 +2,6 @@
 
 import dataclasses
 import zlib
-from copy import copy
 from typing import Any
 
 import jax
@@ -13,7 +12,7 @@ import optax
 from jax_ema._core import blend, paths, placement, timing
 from jax_ema._core.decay import Schedule
 from jax_ema._core.paths import Path
-from jax_ema._core.state import FRESH, FULL, OFFLOADED, WeightEmaState
+from jax_ema._core.state import FRESH, OFFLOADED, WeightEmaState
 from jax_ema._errors import listing
 
 Leaves = dict[Path, Any]
@@ -47,9 +46,7 @@ class Rule:
         everywhere = placement.replicated(weights.values())
 
         def record(value: Any) -> Any:
-            return (
-                jnp.array(value) if everywhere is None else jax.device_put(copy(value), everywhere)
-            )
+            return jnp.array(value) if everywhere is None else jax.device_put(value, everywhere)
 
         averages, residuals = {}, {}
         for name in self.schedules:
@@ -59,7 +56,10 @@ class Rule:
                 residuals[name] = stored({p: self._first_residual(w) for p, w in floats.items()})
         scalars = {
             "count": np.int32(0),
-            **{field: dict.fromkeys(self.schedules, value) for field, value in FRESH.items()},
+            **{
+                field: dict.fromkeys(self.schedules, np.float32(value))
+                for field, value in FRESH.items()
+            },
             **self._settings(),
         }
         return WeightEmaState(
@@ -95,16 +95,14 @@ class Rule:
         new: dict[str, Any] = {field: {} for field in ("weight_ema", "residual", *FRESH)}
         for name, schedule in self.schedules.items():
             rate = timing.rate_of_call(schedule, count, self.every, self.start)
-            for field, value in (("last_decay", 1 - rate), ("last_rate", rate)):
+            acts, values = rate > 0, {"last_decay": 1 - rate, "last_rate": rate}
+            before = state.filled[name], state.filled_residual[name]
+            rate, *after = timing.debiased(rate, *before) if self.debias else (rate, 1.0, 0.0)
+            for field, was, now in zip(("filled", "filled_residual"), before, after, strict=True):
+                values[field] = jnp.where(count <= self.start, was, now)
+            for field, value in values.items():
                 last = getattr(state, field)[name]
-                new[field][name] = jnp.where(rate > 0, value.astype(jnp.float32), last)
-
-            filled = state.filled[name]
-            if self.debias:
-                rate, after = timing.debiased(rate, filled)
-            else:
-                after = jnp.where(rate > 0, FULL, filled)
-            new["filled"][name] = jnp.where(count <= self.start, filled, after)
+                new[field][name] = jnp.where(acts, value.astype(jnp.float32), last)
 
             old = state.weight_ema[name], state.residual.get(name)
             average, residual = self._step(name, weights, old, rate, count)

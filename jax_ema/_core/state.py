@@ -25,8 +25,8 @@ class WeightEmaState(NamedTuple):
         residual: Each average's carried rounding error. Empty unless `compensated`.
         last_decay: Each average's decay on the last call that changed it; 1 before the first.
         last_rate: `1 - last_decay`, at full relative precision.
-        filled: Each average's share that came from updates, which `debias` divides by, as a
-            float32 value and its rounding error.
+        filled: Each average's share that came from updates, which `debias` divides by.
+        filled_residual: The rounding error of `filled`.
         every: The setting of the last call, as are `start`, `debias` and `offload`.
     """
 
@@ -36,15 +36,15 @@ class WeightEmaState(NamedTuple):
     last_decay: dict[str, jax.Array]
     last_rate: dict[str, jax.Array]
     filled: dict[str, jax.Array]
+    filled_residual: dict[str, jax.Array]
     every: jax.Array
     start: jax.Array
     debias: jax.Array
     offload: jax.Array
 
 
-# What a new average records under its name, and what one records that needs no debiasing.
-FRESH = {"last_decay": np.float32(1), "last_rate": np.float32(0), "filled": np.zeros(2, "f4")}
-FULL = np.array([1, 0], np.float32)
+# The float32 scalars that a new average has under its name.
+FRESH = {"last_decay": 1.0, "last_rate": 0.0, "filled": 0.0, "filled_residual": 0.0}
 
 # The `offload` field has this dtype when it is on, and bool when it is off. `jax.eval_shape` drops
 # values and memory kinds but keeps dtypes, so an abstract state still says where it belongs.

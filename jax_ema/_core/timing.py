@@ -40,17 +40,18 @@ def _compounded(schedule: Schedule, since: jax.Array, every: Any) -> jax.Array:
     return -jnp.expm1(total)
 
 
-def debiased(rate: jax.Array, filled: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The rate that leaves the starting copy no share, and the new `filled`.
+def debiased(
+    rate: jax.Array, filled: jax.Array, residual: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The rate that leaves the starting copy no share, and the new `filled` with its residual.
 
     `filled` is the same average taken of the constant 1, starting from 0. It carries its rounding
     error, since a float32 sum would stall short of 1.
     """
-    high, low = filled.astype(rate.dtype)
+    high, low = filled.astype(rate.dtype), residual.astype(rate.dtype)
     step = rate * ((1 - high) - low) + low
     total = high + step
     rounded = jax.lax.reduce_precision(total, 8, 23)
-    filled = jnp.stack([rounded, step - (rounded - high)]).astype(jnp.float32)
     first = (high == 0) & (rate > 0)
     scaled = jnp.minimum(rate / jnp.where(total > 0, total, 1), 1)
-    return jnp.where(first | (rate == 1), 1, scaled), filled
+    return jnp.where(first | (rate == 1), 1, scaled), rounded, step - (rounded - high)

@@ -25,17 +25,17 @@ def locate(stored: Stored, name: str | None, at: Path = ()) -> dict[Path, Any]:
     return {(*at, *state, states.AVERAGES, name): part for state, part in parts.items()}
 
 
+def homes(parts: Mapping[Path, Any]) -> dict[Path, Path]:
+    """Where in the checkpoint each leaf of the average is."""
+    return {path: (*at, *path) for at, part in parts.items() for path in paths.named(part)}
+
+
 def load(stored: Stored, like: Any, name: str | None, at: Path = ()) -> Any:
     """The average, shaped by `like` or else as nested dicts of NumPy arrays."""
     parts = locate(stored, name, at)
     with _naming(stored):
         targets = {} if like is None else readers.paired(like, parts.values(), "like")
-    wanted = {
-        (*prefix, *path): targets.get(path)
-        for prefix, part in parts.items()
-        for path in paths.named(part)
-    }
-    values = stored.read(wanted)
+    values = stored.read({home: targets.get(path) for path, home in homes(parts).items()})
     loaded = [paths.replaced(part, paths.below(values, prefix)) for prefix, part in parts.items()]
     with _naming(stored):
         return plain(readers.merged(loaded)) if like is None else readers.fill(like, loaded, adopt)

@@ -1,7 +1,9 @@
 """One stored checkpoint: its structure, and reads of chosen leaves."""
 
 import contextlib
+import ctypes
 import json
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -76,6 +78,7 @@ class Stored:
 
         A leaf whose target is committed to no device comes as a NumPy array.
         """
+        _release_freed_memory()
         found: dict[Path, Any] = {}
         for name, item in self._items.items():
             prefix = (str(name),) if self.by_item else ()
@@ -135,6 +138,12 @@ def adopt(value: Any, like: Any) -> Any:
     if isinstance(value, jax.Array) and value.dtype == like.dtype:
         return placement.to_host(value) if placement.on_host(like) else value
     return placement.shaped_like(value, like)
+
+
+def _release_freed_memory() -> None:
+    """glibc keeps freed arrays in each reader thread's heap, so repeated reads would pile up."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _target(stored: Any, like: Any) -> Any:

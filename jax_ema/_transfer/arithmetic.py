@@ -48,8 +48,8 @@ def merged(sources: list[tuple[str, Taken]], shares: np.ndarray) -> Taken:
             "Bring them to one framework with `jax-ema convert --model` first."
         )
 
-    def one(name: str, found: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
-        return {name: found[name].load()}
+    def one(name: str, found: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: found[name]}
 
     def load(name: str) -> np.ndarray:
         parts = [(label, functools.partial(one, name, taken.tensors)) for label, taken in sources]

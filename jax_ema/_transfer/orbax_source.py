@@ -1,25 +1,18 @@
 """An Orbax checkpoint as a source of weights."""
 
-import functools
-import math
 from collections.abc import Mapping
 from typing import Any
-
-import jax
-import numpy as np
 
 from jax_ema._core import paths, placement, readers
 from jax_ema._core import state as states
 from jax_ema._core.paths import Path
 from jax_ema._errors import CheckpointError, listing, warn
-from jax_ema._orbax import averages
+from jax_ema._orbax import averages, lazy
 from jax_ema._orbax.reading import Stored
 from jax_ema._transfer.taken import Taken, summary
-from jax_ema.pytorch._containers.tensors import Tensor
 
 # Optax fields that hold a tree shaped like the weights.
 _OPTIMIZER_FIELDS = {"opt_state", "inner_state", "inner_states", "acc_grads", "mu", "nu", "trace"}
-_BATCH_BYTES = 2**27
 
 
 class OrbaxSource:
@@ -58,9 +51,7 @@ class OrbaxSource:
                     "Pass their path with --at, and omit --weights."
                 )
             return self._taken("online", self._stored.subtree(at), {}, at)
-        homes = {
-            path: (*prefix, *path) for prefix, part in parts.items() for path in paths.named(part)
-        }
+        homes = averages.homes(parts)
         tree = readers.merged(parts.values()) if at is None else self._stored.subtree(at)
         if at is None and paths.holes(tree):
             warn("The average leaves out some weights, and no trained ones were found.")
@@ -160,7 +151,9 @@ class OrbaxSource:
         """`tree` gives the structure. A leaf is read from its home, or else from under `at`."""
         leaves = [path for path, leaf in paths.named(tree).items() if placement.is_array(leaf)]
         names = {path: ".".join(path) or "value" for path in leaves}
-        found = self._lazily({name: homes.get(path, (*at, *path)) for path, name in names.items()})
+        found = lazy.tensors(
+            self._stored, {name: homes.get(path, (*at, *path)) for path, name in names.items()}
+        )
 
         def nest(values: Mapping[str, Any]) -> Any:
             absent = dict.fromkeys(paths.named(tree))
@@ -169,27 +162,7 @@ class OrbaxSource:
             )
 
         own = set(self._outside) - {(*at, *path) for path in leaves}
-        rest = self._lazily({".".join(path): path for path in self._outside if path in own})
+        rest = lazy.tensors(
+            self._stored, {".".join(path): path for path in self._outside if path in own}
+        )
         return Taken(role, found, "Flax", nest=nest, rest=rest)
-
-    def _lazily(self, wanted: Mapping[str, Path]) -> dict[str, Tensor]:
-        """Each Orbax read walks the whole tree, so neighbouring leaves are read together."""
-        batches: list[list[Path]] = [[]]
-        read = functools.lru_cache(2)(lambda n: self._stored.read(dict.fromkeys(batches[n])))
-
-        def load(batch: int, path: Path) -> np.ndarray:
-            value = read(batch)[path]
-            return np.asarray(jax.random.key_data(value) if placement.is_key(value) else value)
-
-        found, size = {}, 0
-        for name, path in wanted.items():
-            leaf = self._held[path]
-            if size > _BATCH_BYTES:
-                batches.append([])
-                size = 0
-            batches[-1].append(path)
-            size += math.prod(leaf.shape) * leaf.dtype.itemsize
-            found[name] = Tensor(
-                leaf.dtype, tuple(leaf.shape), functools.partial(load, len(batches) - 1, path)
-            )
-        return found

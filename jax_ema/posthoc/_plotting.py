@@ -26,7 +26,7 @@ def draw(losses: dict[float, float], best: float, fit: Fit, path: str | os.PathL
         shares = np.diff(np.interp(edges, fit.steps, curve)) / np.diff(edges)
         right.plot(edges[1:], shares, style, label=label, linewidth=1.2)
     right.set(
-        title=f"Best profile (fit error {fit.error:.1%})",
+        title=f"Best profile (fit error {fit.error:.2%})",
         xlabel="step",
         ylabel="share of each step",
     )

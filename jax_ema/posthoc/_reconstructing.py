@@ -2,26 +2,27 @@
 
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from jax_ema import pytorch
-from jax_ema._core import readers
+from jax_ema._core import paths, readers
 from jax_ema._core.decay import Decay, as_schedule, whole
 from jax_ema._errors import CheckpointError, warn
 from jax_ema._orbax import averages
+from jax_ema._orbax.reading import adopt
 from jax_ema._summing import weighted_sums
 from jax_ema.posthoc import _solver
 from jax_ema.posthoc._profiles import History, Profile
 from jax_ema.posthoc._runs import Run, StoredAverage, read
 from jax_ema.posthoc._solver import Fit
+from jax_ema.pytorch._containers.tensors import Tensor
 
 Folder = str | os.PathLike[str] | Run
 Target = Decay | str
-POOR_FIT = 0.5
+POOR_FIT = 0.25
 
 
 def fit(folder: Folder, decay: Target, *, count: int | None = None) -> Fit:
@@ -103,28 +104,37 @@ def warn_of_poor(targets: Sequence[Target], found: Sequence[Fit]) -> None:
         )
 
 
-def mixed(run: Run, found: Sequence[Fit], count: int | None) -> list[Any]:
-    """Each fit's mixture, as a tree of NumPy arrays."""
-    structures: list[Any] = []
+def mixed(
+    run: Run,
+    found: Sequence[Fit],
+    count: int | None,
+    advance: Callable[[int], None] = lambda done: None,
+) -> list[dict[str, np.ndarray]]:
+    """Each fit's mixture under dotted names. `advance` hears of each stored average."""
 
-    def load(stored: StoredAverage) -> dict[str, Any]:
-        tree = stored.load()
-        if run._from_pytorch:
-            return dict(tree)
-        structures[:] = [jax.tree.structure(tree)]
-        return {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(tree)}
+    def tensors(stored: StoredAverage) -> dict[str, Tensor]:
+        advance(1)
+        return stored.open()[0]
 
-    sources = [(stored.path, functools.partial(load, stored)) for stored in run._stored]
-    base = max(
-        (i for i, s in enumerate(run._stored) if count is None or s.count <= count), default=0
+    sources = [(stored.path, functools.partial(tensors, stored)) for stored in run._stored]
+    reached = (i for i, stored in enumerate(run._stored) if count is None or stored.count <= count)
+    return weighted_sums(
+        sources, np.stack([f.coefficients for f in found]), max(reached, default=0)
     )
-    sums = weighted_sums(sources, np.stack([one.coefficients for one in found]), base)
-    if run._from_pytorch:
-        return sums
-    return [structures[0].unflatten(total.values()) for total in sums]
 
 
-def shaped(run: Run, tree: Any, like: Any) -> Any:
+def nested(run: Run, values: Mapping[str, Any]) -> Any:
+    """Values under dotted names, in the structure of the stored averages."""
+    tree = run._stored[-1].open()[1]
+    if tree is None:
+        return dict(values)
+    return paths.replaced(tree, {path: values[".".join(path)] for path in paths.named(tree)})
+
+
+def shaped(run: Run, values: dict[str, Any], like: Any) -> Any:
+    """Takes `values` over, and frees each as it moves to its device."""
     if run._from_pytorch:
-        return tree if like is None else pytorch.to_flax(tree, like)
-    return averages.on_device(tree) if like is None else readers.fill(like, [tree])
+        return values if like is None else pytorch.to_flax(values, like)
+    if like is not None:
+        return readers.fill(like, [nested(run, values)], adopt)
+    return nested(run, {name: averages.on_device(values.pop(name)) for name in list(values)})

@@ -12,13 +12,15 @@ import ml_dtypes
 import numpy as np
 
 from jax_ema import presets, pytorch, schedules
+from jax_ema._core import paths, readers
 from jax_ema._core.decay import Schedule, whole
 from jax_ema._errors import CheckpointError, listing, warn
-from jax_ema._orbax import averages, folders
+from jax_ema._orbax import averages, folders, lazy
 from jax_ema._orbax.reading import Stored
 from jax_ema.posthoc import _records
 from jax_ema.posthoc._profiles import History, Profile
 from jax_ema.pytorch._containers import dtypes, tensors
+from jax_ema.pytorch._containers.tensors import Tensor
 
 _EMA_PYTORCH = re.compile(r"(?P<which>\d+)\.(?P<step>\d+)\.pt")
 _EDM2 = re.compile(r".*-(?P<step>\d+)-(?P<which>\d\.\d+)\.pkl")
@@ -30,7 +32,7 @@ class StoredAverage:
     name: str
     path: str
     profile: Profile
-    load: Callable[[], Any]
+    open: Callable[[], tuple[dict[str, Tensor], Any]]  # Its tensors, and their tree or None.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -119,8 +121,13 @@ def _own(folder: str | os.PathLike[str]) -> Run:
         )
     opened = functools.lru_cache(1)(Stored)
 
-    def load(count: int, name: str) -> Any:
-        return averages.load(opened(steps[count]), None, name)
+    def load(count: int, name: str) -> tuple[dict[str, Tensor], Any]:
+        stored = opened(steps[count])
+        parts = averages.locate(stored, name)
+        tree, homes = averages.plain(readers.merged(parts.values())), averages.homes(parts)
+        return lazy.tensors(
+            stored, {".".join(path): homes[path] for path in paths.named(tree)}
+        ), tree
 
     stored = [
         StoredAverage(
@@ -139,8 +146,8 @@ def _pytorch(
     to_count: Callable[[int], int],
     scale: int | None = None,
 ) -> Run:
-    def load(path: Path) -> dict[str, np.ndarray]:
-        return dict(pytorch.read(path).ema())
+    def load(path: Path) -> tuple[dict[str, Tensor], Any]:
+        return tensors.lazily(pytorch.read(path).ema()), None
 
     histories = {which: History(rule) for which, rule in rules.items()}
     files = sorted(files, key=lambda file: int(file["step"]))
@@ -152,7 +159,7 @@ def _pytorch(
             0,
             StoredAverage(count, file["which"], str(path), profile, functools.partial(load, path)),
         )
-    sample = tensors.lazily(pytorch.read(stored[-1].path).ema()).values()
+    sample = stored[-1].open()[0].values()
     epsilons = (
         ml_dtypes.finfo(np.dtype(t.dtype)).eps for t in sample if dtypes.is_inexact(t.dtype)
     )

@@ -29,7 +29,7 @@ class Sweep:
 
     def __str__(self) -> str:
         rows = (
-            f"{width:9.4g}  {loss:12.6g}  {self.fits[width].error:9.1%}"
+            f"{width:9.4g}  {loss:12.6g}  {self.fits[width].error:9.2%}"
             + "  best" * (width == self.best)
             for width, loss in self.losses.items()
         )

@@ -66,6 +66,14 @@ class Checkpoint:
     def online(self, name: str | None = None) -> Mapping[str, np.ndarray]:
         """The trained weights, under the same names as `ema` gives."""
         pair = self._pair(name)
+        if pair.copies.collected and not pair.copies.online:
+            with self._naming():
+                found = pair.collected()
+            warn(
+                f"{self._tree.path}: these are the trained weights as torch-ema last stored them "
+                "for an evaluation. Training may have gone on since."
+            )
+            return Weights(found)
         if not pair.copies.online:
             raise self._lacks("no trained weights", pair)
         with self._naming():

@@ -72,6 +72,8 @@ FILES = [
     ("dit", {"f": {"model": P, "ema": E, "args": ARGS}}, True, None),
     ("dit", {"f": {"ema": E}}, False, None),
     ("generic", {"f": {"ema": E, "swa_model": Model(2).state_dict()}}, False, None),
+    ("timm", {"f": {"model": P, "state_dict_ema": E}}, True, None),
+    ("generic", {"f": prefixed("denoiser.", ONLINE) | prefixed("ema.", EMA)}, True, None),
     ("basicsr", {"f": {"params": P, "params_ema": E}}, True, None),
     ("timm", {"f": {"state_dict": P, "state_dict_ema": E, "args": ARGS}}, True, None),
     ("ema-pytorch", {"f": lucidrains()}, True, 7),
@@ -225,7 +227,12 @@ def test_a_plain_state_dict_is_neither_and_a_vq_layer_is_no_average(read):
         "quantize.ema.weight": torch.ones(2),
         "ema.w": torch.ones(2),
     }
-    for tree in (vq, {"state_dict": vq}, {"model": vq, "ema": None}):
+    for tree in (
+        vq,
+        {"state_dict": vq},
+        {"generator": vq, "step": SEVEN},
+        {"model": vq, "ema": None},
+    ):
         ckpt = read(tree)
         assert (ckpt.layout, ckpt.names) == ("plain", ())
         assert_equal(ckpt.weights(), vq)
@@ -366,3 +373,12 @@ def test_deepspeed_shards_get_advice(tmp_path):
     for path in (tmp_path, shard.parent, shard):
         with pytest.raises(CheckpointError, match="zero_to_fp32"):
             pytorch.read(path)
+
+
+def test_torch_ema_keeps_the_trained_weights_of_its_last_swap(read):
+    average = ExponentialMovingAverage(EMA.parameters(), 0.9)
+    average.store(ONLINE.parameters())
+    ckpt = read(average.state_dict(), like=PARAMETERS)
+    assert_equal(ckpt.ema(), E_PARAMETERS)
+    with pytest.warns(jax_ema.EmaWarning, match="may have gone on"):
+        assert_equal(ckpt.online(), dict(ONLINE.named_parameters()))

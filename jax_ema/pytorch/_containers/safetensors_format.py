@@ -60,5 +60,5 @@ def write(stream: BinaryIO, entries: Mapping[str, Tensor], note: str) -> None:
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     stream.write(len(text).to_bytes(8, "little") + text)
-    for name in order:
-        stream.write(tensors.raw(entries[name]))
+    for data in tensors.streamed(entries[name] for name in order):
+        stream.write(data)

@@ -1,6 +1,7 @@
 """Writes files so that a failure leaves what was there before."""
 
 import contextlib
+import io
 import json
 import os
 import re
@@ -63,13 +64,23 @@ def existing(path: Path) -> list[Path]:
     return [path.with_name(file.name) for file in siblings if pattern.fullmatch(file.name)]
 
 
+class _Draft(io.BufferedWriter):
+    """Sends large writes on to the disk at once, so that the final fsync has little to wait for."""
+
+    def write(self, data: Any, /) -> int:
+        count = super().write(data)
+        if count > 2**22 and hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return count
+
+
 def _replace(files: Mapping[Path, Writer]) -> None:
     """Writes every file beside its destination, and only then moves them into place."""
     drafts = {path: path.with_name(f".{uuid.uuid4().hex}.partial") for path in files}
     try:
         for path, write in files.items():
             path.parent.mkdir(parents=True, exist_ok=True)
-            with drafts[path].open("xb") as stream:
+            with _Draft(io.FileIO(drafts[path], "x")) as stream:
                 write(stream)
                 stream.flush()
                 os.fsync(stream.fileno())

@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import math
 import sys
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -180,6 +181,20 @@ def _lazy(name: str, value: Any) -> Tensor:
     return Tensor(dtype, shape, lambda: np.asarray(value, dtype), (place, dtype, shape))
 
 
-def raw(tensor: Tensor) -> memoryview:
-    """The tensor's bytes in row-major order, whatever the strides of its array."""
+def streamed(tensors: Iterable[Tensor]) -> Iterator[memoryview]:
+    """Each tensor's bytes in row-major order. The next is read while the caller writes this one."""
+    with ThreadPoolExecutor(1) as pool:
+        ahead: Future[memoryview] | None = None
+        for tensor in tensors:
+            ready = [] if ahead is None else [ahead.result()]
+            ahead = pool.submit(_raw, tensor) if tensor.nbytes > 2**20 else None
+            while ready:
+                yield ready.pop()
+            if ahead is None:
+                yield _raw(tensor)
+        if ahead is not None:
+            yield ahead.result()
+
+
+def _raw(tensor: Tensor) -> memoryview:
     return np.ascontiguousarray(tensor.load()).reshape(-1).view(np.uint8).data

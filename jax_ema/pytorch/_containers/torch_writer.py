@@ -31,8 +31,8 @@ def write(stream: BinaryIO, root: Any, note: str) -> None:
 
         add("data.pkl", pickled)
         add("byteorder", b"little")
-        for key, tensor in storages.values():
-            add(f"data/{key}", tensors.raw(tensor))
+        for key, data in enumerate(tensors.streamed(tensor for _, tensor in storages.values())):
+            add(f"data/{key}", data)
         add("version", b"3\n")
         add(NOTE_FILE, note.encode())
 

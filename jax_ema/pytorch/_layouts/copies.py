@@ -40,6 +40,7 @@ class Copies:
         spare: The average's buffers, where it keeps them apart from its parameters.
         exchanged: The trained weights sit in the average's slot, so they are the partial copy and
             `spare` is theirs.
+        collected: The trained weights as of their last swap with the average, listed as it is.
     """
 
     ema: Place | None = None
@@ -51,6 +52,7 @@ class Copies:
     optimizer: str | None = None
     spare: Place | None = None
     exchanged: bool = False
+    collected: Place | None = None
 
 
 Found = dict[str, Copies]

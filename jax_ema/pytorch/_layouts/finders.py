@@ -28,8 +28,12 @@ def fixed(
     def find(tree: Tree) -> Found:
         if not tree.has("", ema, *marks) or ema not in tree.groups:
             return {}
-        trained = place(tree, online) if online else None
-        return {"": Copies(Place(tree, ema), trained, count=tree.count(count) if count else None)}
+        copies = Copies(Place(tree, ema), count=tree.count(count) if count else None)
+        if online:
+            copies.online = place(tree, online)
+        if online and not copies.online and search.says_ema(ema):
+            copies.online = search.trained_beside(tree, ema, copies)
+        return {"": copies}
 
     return find
 
@@ -58,7 +62,8 @@ def _ema_pytorch(tree: Tree, at: str) -> Copies | None:
         count=tree.count(at, "step"),
     )
     # PostHocEMA casts its counter to float16 with the weights, so only the file's name has it.
-    if tree.entries[join(at, "step")].dtype.itemsize < 4:
+    step = tree.entries.get(join(at, "step"))
+    if isinstance(step, Tensor) and step.dtype.itemsize < 4:
         match = re.fullmatch(r"\d+\.(\d+)\.pt", tree.path.name)
         copies.count = int(match[1]) if match else None
     return copies if copies.ema else None
@@ -86,7 +91,11 @@ def _torch_ema(tree: Tree, at: str) -> Copies | None:
     count = tree.count(at, "num_updates")
     settings = tree.settings(at, "decay") | {"use_num_updates": count is not None}
     return Copies(
-        Place(tree, join(at, "shadow_params")), naming="position", count=count, settings=settings
+        Place(tree, join(at, "shadow_params")),
+        naming="position",
+        count=count,
+        settings=settings,
+        collected=place(tree, join(at, "collected_params")),
     )
 
 

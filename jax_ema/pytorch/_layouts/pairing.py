@@ -74,6 +74,10 @@ class Pair:
             return self.averaged
         return self._filled(self.averaged, self.online)
 
+    def collected(self) -> Tensors:
+        assert self.copies.collected
+        return self._positional(self.copies.collected)
+
     def is_ordered(self) -> bool:
         """Whether `online` and `ema` are in the model's order. safetensors sorts them."""
         place = self.copies.online or self.copies.unlabelled or self.copies.ema

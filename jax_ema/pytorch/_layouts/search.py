@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 from jax_ema._errors import CheckpointError, listing
 from jax_ema.pytorch import _names
+from jax_ema.pytorch._containers import dtypes
+from jax_ema.pytorch._containers.tensors import Tensor
 from jax_ema.pytorch._layouts.copies import Copies, Found, Place
 from jax_ema.pytorch._layouts.tree import Tree, join, last, parent
 
@@ -77,9 +79,9 @@ def trained_beside(tree: Tree, location: str, copies: Copies) -> Place | None:
         else:
             own = _skeletons(copies.ema)
             inside = (inner for s in spelled for inner in tree.subgroups(s)[:50])
-            others = [
-                s for s in siblings[:50] if s in tree.containers and not _NOT_TRAINED.search(s)
-            ]
+            # In a flat dict, two layers with a weight and a bias each would mirror one another.
+            apart = (s for s in siblings[:50] if s in tree.containers or len(own) > 2)
+            others = [s for s in apart if not _NOT_TRAINED.search(s)]
             fitting = [s for s in spelled if own & _skeletons(Place(tree, s))]
             for group in (inside, others) if not fitting else ():
                 whole = [s for s in group if own <= _skeletons(Place(tree, s))]
@@ -177,7 +179,7 @@ def only_weights(tree: Tree) -> Found:
         children = [join(at, child) for child in tree.groups.get(at, ())]
         nested = [c for c in children if c in tree.containers and not is_optimizer(tree, c)]
         named = [child for child in nested if last(child) in TRAINED]
-        if len(named) == 1 or (len(nested) == 1 and all(c in tree.containers for c in children)):
+        if len(named) == 1 or (len(nested) == 1 and not any(_is_weight(tree, c) for c in children)):
             at = (named or nested)[0]
         elif not children or is_optimizer(tree, at):
             raise CheckpointError(
@@ -192,6 +194,14 @@ def only_weights(tree: Tree) -> Found:
         return {"": Copies(online=Place(tree, at))}
     optimizers = tuple(last(c) for c in children if is_optimizer(tree, c))
     return {"": Copies(unlabelled=Place(tree, at, optimizers))}
+
+
+def _is_weight(tree: Tree, location: str) -> bool:
+    """Beside a state dict, a scalar is a counter and an integer tensor is a generator's state."""
+    entry = tree.entries.get(location)
+    if isinstance(entry, Tensor):
+        return bool(entry.shape) and dtypes.is_inexact(entry.dtype)
+    return location not in tree.containers
 
 
 def undecided(tree: Tree, cause: str) -> CheckpointError:

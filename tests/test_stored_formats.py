@@ -1,0 +1,137 @@
+"""What users stored with a release must open in every later one.
+
+tests/stored holds one archive for each format version. Never change or remove one. To add the
+archive of a new version, run `python tests/test_stored_formats.py tests/stored/formats-N`.
+"""
+
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from flax.training.train_state import TrainState
+from support import assert_close
+
+import jax_ema
+from jax_ema import _cli, checkpoint, posthoc, pytorch
+
+# Each step lowers every weight by 4, from 16. The options, and the average after 2 and 3 steps.
+STATES = {
+    "plain": ({}, 11, 7.5),
+    "named": ({"decay": {"ema": 0.5, "slow": 0.75}}, 11, 7.5),
+    "timing": ({"every": 2, "start": 1, "debias": True}, 12, 4),
+    "masked": ({"mask": {"kernel": True, "bias": False}}, 11, 7.5),
+    "bfloat16": ({"dtype": "bfloat16"}, 11, 7.5),
+    "compensated": ({"compensated": True}, 11, 7.5),
+    "offload": ({"offload": True}, 11, 7.5),
+    "train_state": ({}, 11, 7.5),
+    "nnx": ({}, 11, 7.5),
+}
+LAYOUTS = [
+    "dit",
+    "ema-pytorch",
+    "lit-ema",
+    "diffusers",
+    "torch-ema",
+    "timm",
+    "averaged-model",
+    "lightning",
+    "plain",
+]
+EXPORTS = [layout + suffix for layout in LAYOUTS for suffix in (".pt", ".safetensors")]
+EMA, ONLINE = ({"module.a.weight": np.full((2, 3), value, "f4")} for value in (1, 2))
+
+
+def chain(kind):
+    return optax.chain(optax.sgd(1.0), jax_ema.ema(**{"decay": 0.5} | STATES[kind][0]))
+
+
+def new_run(kind):
+    tx = chain(kind)
+    if kind == "nnx":
+        fill = nnx.initializers.constant(16)
+        model = nnx.Linear(1, 2, kernel_init=fill, bias_init=fill, rngs=nnx.Rngs(0))
+        return {"model": model, "optimizer": nnx.Optimizer(model, tx, wrt=nnx.Param)}
+    params = {"kernel": jnp.full((1, 2), 16.0, "f4"), "bias": jnp.full(2, 16.0, "f4")}
+    state = TrainState.create(apply_fn=None, params=params, tx=tx)
+    return state if kind == "train_state" else {"params": params, "opt_state": state.opt_state}
+
+
+def stepped(kind, run):
+    def fours(tree):
+        return jax.tree.map(lambda p: jnp.full_like(p, 4), tree)
+
+    if kind == "nnx":
+        run["optimizer"].update(run["model"], fours(nnx.state(run["model"])))
+        return run
+    if kind == "train_state":
+        return run.apply_gradients(grads=fours(run.params))
+    updates, state = chain(kind).update(fours(run["params"]), run["opt_state"], run["params"])
+    return {"params": optax.apply_updates(run["params"], updates), "opt_state": state}
+
+
+def write_everything(folder):
+    for kind in STATES:
+        checkpoint.save(folder / kind, stepped(kind, stepped(kind, new_run(kind))))
+    with posthoc.Snapshots(folder / "snapshots", 0.5) as snapshots:
+        run = new_run("plain")
+        for _ in range(3):
+            snapshots.save(run := stepped("plain", run))
+    for name in EXPORTS:
+        layout = Path(name).stem
+        online = None if layout == "plain" else ONLINE
+        pytorch.write(
+            folder / name, ema=EMA, online=online, layout=layout, count=7, settings={"decay": 0.5}
+        )
+    _cli.app(
+        ["convert", str(folder / "plain.pt"), str(folder / "converted")], standalone_mode=False
+    )
+
+
+@pytest.fixture(
+    scope="module",
+    params=sorted(Path(__file__).with_name("stored").glob("*.tar.xz")),
+    ids=lambda p: p.name,
+)
+def stored(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stored")
+    shutil.unpack_archive(request.param, folder, filter="data")
+    return folder
+
+
+@pytest.mark.parametrize("kind", STATES)
+def test_a_stored_state_opens_and_trains_on(stored, kind):
+    _, saved, following = STATES[kind]
+    assert_close(checkpoint.load_ema(stored / kind, name="ema")["kernel"], saved)
+    run = stepped(kind, checkpoint.restore(stored / kind, new_run(kind)))
+    assert_close(jax_ema.ema_params(run, name="ema")["kernel"], following)
+
+
+def test_stored_snapshots(stored):
+    assert_close(posthoc.reconstruct(stored / "snapshots", 0.5)["bias"], 7.5)
+    assert_close(posthoc.reconstruct(stored / "snapshots", 0.0)["bias"], 4)
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+def test_a_stored_export(stored, name):
+    ckpt = pytorch.read(stored / name)
+    assert (ckpt.layout, ckpt.count()) == (Path(name).stem, 7)
+    np.testing.assert_equal(dict(ckpt.ema()), EMA)
+    if ckpt.layout != "plain":
+        np.testing.assert_equal(dict(ckpt.online()), ONLINE)
+
+
+def test_a_stored_conversion(stored):
+    assert_close(checkpoint.load_ema(stored / "converted"), EMA)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        write_everything(Path(scratch))
+        shutil.make_archive(sys.argv[1], "xztar", scratch)
