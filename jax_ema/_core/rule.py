@@ -97,6 +97,7 @@ class Rule:
             rate = timing.rate_of_call(schedule, count, self.every, self.start)
             acts, values = rate > 0, {"last_decay": 1 - rate, "last_rate": rate}
             before = state.filled[name], state.filled_residual[name]
+            after: list[Any]
             rate, *after = timing.debiased(rate, *before) if self.debias else (rate, 1.0, 0.0)
             for field, was, now in zip(("filled", "filled_residual"), before, after, strict=True):
                 values[field] = jnp.where(count <= self.start, was, now)

@@ -14,7 +14,7 @@ from flax.core import meta
 
 from jax_ema._core import paths, placement
 from jax_ema._core.paths import Path
-from jax_ema.pytorch._layers import kinds
+from jax_ema.pytorch._layers import recognising
 
 # State that belongs to a run and not to the weights, so PyTorch has no counterpart for it.
 _RUN_VARIABLES = (nnx.RngState, nnx.Cache, nnx.Intermediate, nnx.Perturbation)
@@ -54,7 +54,7 @@ class Model:
         found = {}
         for place in places:
             above, segment = place[:-1], place[-1]
-            classes = set(kinds.class_names(self.modules.get(above)))
+            classes = set(recognising.class_names(self.modules.get(above)))
             sequential = bool(classes & {"flax.Sequential", "equinox.Sequential"})
             numbered = re.fullmatch(r"([a-z_]\w*)_(\d+)", segment)
             if (sequential and segment == "layers") or (

@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_ema._core.paths import Path
 from jax_ema._errors import CheckpointError, listing
-from jax_ema.pytorch._layers import kinds, rules
+from jax_ema.pytorch._layers import kinds, recognising, rules
 from jax_ema.pytorch._layers.kinds import Kind, Link
 from jax_ema.pytorch._layers.models import Leaf, Model
 from jax_ema.pytorch._layers.naming import Namer
@@ -124,11 +124,11 @@ class Divider:
             if kind is kinds.bare or any(link.flax != "bias" for link in links):
                 return links
         if layer in self._model.modules:
-            return applying(kinds.of_class(self._model.modules[layer]))
+            return applying(recognising.of_class(self._model.modules[layer]))
         own = [name for name in shapes if "." not in name]
         if own and all(self._namer.name((*layer, n)).text in self._torch_names for n in own):
             return []  # PyTorch has these very names, so they are the model's own parameters.
-        return applying(kinds.of_leaves(layer[-1] if layer else "", shapes))
+        return applying(recognising.of_leaves(layer[-1] if layer else "", shapes))
 
 
 def _unstacked(shape: tuple[int, ...], axis: int | None) -> tuple[int, ...]:

@@ -1,0 +1,46 @@
+"""The examples that need no download."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    def output_of(name):
+        monkeypatch.setattr(sys, "argv", [name, str(tmp_path)])
+        runpy.run_path(str(Path(__file__).parents[1] / "examples" / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return output_of
+
+
+def losses(output):
+    return [float(value) for value in re.findall(r"loss\D*([\d.]+)$", output, re.MULTILINE)]
+
+
+def test_quickstart(run, tmp_path):
+    trained, averaged, read_back = losses(run("quickstart.py"))
+    assert read_back == averaged < trained
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["ema.pt", "halfway"]
+
+
+def test_sharded_linen(run):
+    output = run("sharded_linen.py")
+    trained, averaged = losses(output)
+    assert "float32, in 8 shards" in output
+    assert averaged < trained
+
+
+def test_teacher(run):
+    first, *_, last = losses(run("teacher.py"))
+    assert last < first / 4
+
+
+def test_posthoc_sweep(run, tmp_path):
+    output = run("posthoc_sweep.py")
+    assert float(re.search(r"(\S+) +\S+ +best", output)[1]) < losses(output)[-1]
+    assert (tmp_path / "sweep.png").stat().st_size > 10_000

@@ -1,0 +1,75 @@
+"""Runs the Python and `jax-ema` blocks of the README and the manual, each page in order."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from ema_pytorch import PostHocEMA
+from torch import nn
+
+from jax_ema import _cli
+from jax_ema.pytorch._layouts.families import FAMILIES
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+MY_MODEL = """
+from flax import nnx
+def make():
+    rngs = nnx.Rngs(0)
+    return nnx.Dict(body=nnx.Linear(4, 8, rngs=rngs), head=nnx.Linear(8, 2, rngs=rngs))
+"""
+
+
+def blocks(page):
+    return re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture
+def readers_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    model = nn.ModuleDict({"body": nn.Linear(4, 8), "head": nn.Linear(8, 2)})
+    optimizer, weights = torch.optim.AdamW(model.parameters()), model.state_dict()
+    sum(p.sum() for p in model.parameters()).backward()
+    optimizer.step()
+    torch.save({"model": weights, "ema": weights, "opt": optimizer.state_dict()}, "run.pt")
+
+    module = {"model_ema.decay": torch.tensor(0.9999), "model_ema.num_updates": torch.tensor(5)}
+    for name, tensor in weights.items():
+        module[f"model.diffusion_model.{name}"] = tensor
+        module[f"model_ema.diffusion_model{name.replace('.', '')}"] = tensor
+    torch.save({"state_dict": module}, "last.ckpt")
+
+    saving = {"checkpoint_every_num_steps": 5, "checkpoint_folder": "pytorch_snapshots"}
+    average = PostHocEMA(model, sigma_rels=(0.05, 0.1), update_every=1, **saving)
+    for _ in range(40):
+        average.update()
+    Path("my_model.py").write_text(MY_MODEL)
+
+
+@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
+def test_the_code_on_a_page_runs(page, readers_files):
+    names = {"__name__": "page"}
+    for language, code in blocks(page):
+        if language == "python":
+            exec(compile(code, str(page), "exec"), names)
+        for line in re.findall(r"^jax-ema (.*)", code, re.MULTILINE):
+            assert not _cli.app(shlex.split(line), standalone_mode=False)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
+        text = (page.parent / file).read_text(errors="replace")
+        headings = [
+            h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", text, re.MULTILINE)
+        ]
+        assert not anchor or anchor in headings
+
+
+def test_every_family_is_listed():
+    text = (ROOT / "docs/layouts.md").read_text()
+    assert [name for name in FAMILIES if f"`{name}`" not in text] == []
