@@ -62,8 +62,9 @@ def load_ema(
 
     Args:
         path: One checkpoint, or a folder of steps.
-        like: The weights, concrete or abstract, as in `ema_params`. Without it the result is
-            nested dicts, less NNX's `value` levels.
+        like: The weights, concrete or abstract, as in `ema_params`. An abstract leaf that is not
+            averaged, such as a batch statistic, is read from the checkpoint's trained weights.
+            Without `like` the result is nested dicts, less NNX's `value` levels.
         name: Which average, where there are several.
         step: The step to take from a folder; by default the latest finished one.
         at: The path of a subtree, such as `"generator"`, where there are several optimizers.

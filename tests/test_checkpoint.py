@@ -93,7 +93,8 @@ def test_nnx_resumes_and_its_average_loads_alone(tmp_path, write):
     run = nnx_run(tx)
     nnx_step(*run)
     write(tmp_path / "run", nnx_tree(*run))
-    averaged = jax_ema.ema_model(run[1], run[0]).layers[0].kernel[...]
+    whole = jax_ema.ema_model(run[1], run[0])
+    averaged = whole.layers[0].kernel[...]
     nnx_step(*run)
 
     other = nnx_run(tx, 1)
@@ -106,6 +107,8 @@ def test_nnx_resumes_and_its_average_loads_alone(tmp_path, write):
         nnx_step(*resumed)
         assert_same(nnx_tree(*resumed), nnx_tree(*run))
 
+    loaded = checkpoint.load_ema(tmp_path / "run", nnx.eval_shape(Net))
+    assert_same(nnx.state(loaded), nnx.state(whole))
     model = Net(2)
     assert_same(checkpoint.load_ema(tmp_path / "run", model).layers[0].kernel[...], averaged)
     nnx.update(model, {"layers": {0: checkpoint.load_ema(tmp_path / "run")["layers"][0]}})

@@ -280,3 +280,10 @@ def test_each_part_imports_only_what_it_needs(tmp_path, code, absent):
     check = f"assert not set({absent.split()}) & set(sys.modules)"
     script = f"import sys, jax_ema; from jax_ema import pytorch; {code}; {check}"
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+def test_numbers_that_a_configuration_stores_as_text(tmp_path):
+    safetensors.numpy.save_file(state_dict(0), tmp_path / "diffusion_pytorch_model.safetensors")
+    (tmp_path / "config.json").write_text('{"decay": "9e-1", "optimization_step": "20"}')
+    ckpt = pytorch.read(tmp_path)
+    assert (ckpt.count(), ckpt.settings) == (20, {"decay": 0.9})

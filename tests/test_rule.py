@@ -158,6 +158,7 @@ def test_the_result_survives_a_later_donating_step():
         ({"decay": 1.5}, ValueError, r"decay must be in \[0, 1\]"),
         ({"decay": float("nan")}, ValueError, "decay"),
         ({"decay": "0.9"}, TypeError, "number"),
+        ({"decay": schedules.uniform}, TypeError, r"uniform\(\.\.\.\)"),
         ({"decay": {}}, ValueError, "at least one"),
         ({"every": 0}, ValueError, "every"),
         ({"every": 2.5}, TypeError, "integer"),

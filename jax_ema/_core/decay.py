@@ -1,6 +1,7 @@
 """A decay, held as its rate `1 - d`: float32 keeps few digits of that when it stores `d`."""
 
 import dataclasses
+import inspect
 import math
 import numbers
 from collections.abc import Callable, Mapping
@@ -46,6 +47,8 @@ def rates64(schedule: Schedule, counts: np.ndarray) -> np.ndarray:
 def as_schedule(decay: Decay) -> Schedule:
     if isinstance(decay, Schedule):
         return decay
+    if inspect.isfunction(decay) and decay.__module__ in ("jax_ema.schedules", "jax_ema.presets"):
+        raise TypeError(f"{decay.__name__} makes a schedule. Call it: {decay.__name__}(...).")
     if callable(decay):
         return _from_callable(decay)
     if isinstance(decay, jax.Array) and jnp.issubdtype(decay.dtype, jnp.floating):

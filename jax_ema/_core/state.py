@@ -79,9 +79,9 @@ def choose(tree: Any, name: str | None) -> tuple[str, dict[Path, Any]]:
     states = find(tree)
     if not states:
         raise ValueError(
-            "There is no weight average here. Pass the state of an optimizer whose chain ends "
-            "in jax_ema.ema(...), or of a jax_ema.averager(...). optax.ema averages updates, "
-            "not weights."
+            "There is no weight average here. The first argument must hold the state of an "
+            "optimizer whose chain ends in jax_ema.ema(...), or of a jax_ema.averager(...). "
+            "optax.ema averages updates, not weights."
         )
     names = names_in(states)
     if name is None and len(names) > 1:

@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_ema._core import paths, readers
+from jax_ema._core import paths, placement, readers
 from jax_ema._core import state as states
 from jax_ema._core.decay import DEFAULT_NAME
 from jax_ema._core.paths import Path
 from jax_ema._errors import CheckpointError
+from jax_ema._orbax import trained
 from jax_ema._orbax.reading import Stored, adopt
 
 
@@ -33,12 +34,35 @@ def homes(parts: Mapping[Path, Any]) -> dict[Path, Path]:
 def load(stored: Stored, like: Any, name: str | None, at: Path = ()) -> Any:
     """The average, shaped by `like` or else as nested dicts of NumPy arrays."""
     parts = locate(stored, name, at)
+    wanted = homes(parts)
+    like, join = paths.split_nnx(like)
     with _naming(stored):
         targets = {} if like is None else readers.paired(like, parts.values(), "like")
-    values = stored.read({home: targets.get(path) for path, home in homes(parts).items()})
+    rest = _trained_homes(stored, parts, {p: x for p, x in targets.items() if p not in wanted})
+    values = stored.read({home: targets.get(path) for path, home in (wanted | rest).items()})
     loaded = [paths.replaced(part, paths.below(values, prefix)) for prefix, part in parts.items()]
+    if like is None:
+        with _naming(stored):
+            return plain(readers.merged(loaded))
+    like = paths.replaced(like, {p: adopt(values[home], targets[p]) for p, home in rest.items()})
     with _naming(stored):
-        return plain(readers.merged(loaded)) if like is None else readers.fill(like, loaded, adopt)
+        return join(readers.fill(like, loaded, adopt))
+
+
+def _trained_homes(
+    stored: Stored, parts: Mapping[Path, Any], uncovered: Mapping[Path, Any]
+) -> dict[Path, Path]:
+    """An abstract leaf that is not averaged has no value to keep, so it takes the trained one."""
+    empty = {path: leaf for path, leaf in uncovered.items() if placement.is_abstract(leaf)}
+    at = trained.locate(stored, parts) if empty else None
+    if at is None:
+        return {}
+    held = paths.below(paths.named(stored.tree), at)
+    return {
+        path: (*at, *path)
+        for path, leaf in empty.items()
+        if path in held and (placement.is_key(leaf) or held[path].shape == leaf.shape)
+    }
 
 
 def on_device(tree: Any) -> Any:

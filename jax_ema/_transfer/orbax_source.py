@@ -7,12 +7,9 @@ from jax_ema._core import paths, placement, readers
 from jax_ema._core import state as states
 from jax_ema._core.paths import Path
 from jax_ema._errors import CheckpointError, listing, warn
-from jax_ema._orbax import averages, lazy
+from jax_ema._orbax import averages, lazy, trained
 from jax_ema._orbax.reading import Stored
 from jax_ema._transfer.taken import Taken, summary
-
-# Optax fields that hold a tree shaped like the weights.
-_OPTIMIZER_FIELDS = {"opt_state", "inner_state", "inner_states", "acc_grads", "mu", "nu", "trace"}
 
 
 class OrbaxSource:
@@ -21,14 +18,7 @@ class OrbaxSource:
         self._states = {(*at, *p): fields for p, fields in states.find(stored.subtree(at)).items()}
         everything = paths.named(stored.tree)
         self._held = {path: leaf for path, leaf in everything.items() if placement.is_array(leaf)}
-        chains = {
-            p[:-1] if p[-1:] and p[-1].isdigit() and p[1:] else p for p in states.find(stored.tree)
-        }
-        self._outside = [
-            path
-            for path in self._held
-            if paths.ancestor(path, chains) is None and _OPTIMIZER_FIELDS.isdisjoint(path[:-1])
-        ]
+        self._outside = trained.outside_optimizers(stored)
 
     def take(self, role: str | None, name: str | None) -> Taken:
         record = self._stored.record
@@ -43,7 +33,7 @@ class OrbaxSource:
             taken.count, taken.framework = record.get("count"), record.get("framework", "Flax")
             return taken
         parts = averages.locate(self._stored, name, self._at)
-        at = self._trained(parts)
+        at = trained.locate(self._stored, parts)
         if role == "online":
             if at is None:
                 raise CheckpointError(
@@ -62,7 +52,8 @@ class OrbaxSource:
     def has_trained(self, name: str | None) -> bool:
         return (
             bool(self._states)
-            and self._trained(averages.locate(self._stored, name, self._at)) is not None
+            and trained.locate(self._stored, averages.locate(self._stored, name, self._at))
+            is not None
         )
 
     def report(self) -> dict[str, Any]:
@@ -73,8 +64,8 @@ class OrbaxSource:
                 settings = self._scalars(at)
                 count = settings.pop("count", None)
                 copies.append(self._summary("ema", name, at, count=count, settings=settings))
-                if (trained := self._trained({at: part})) is not None:
-                    copies.append(self._summary("online", None, trained))
+                if (found := trained.locate(self._stored, {at: part})) is not None:
+                    copies.append(self._summary("online", None, found))
         if not copies:
             at, role = self._only_weights()
             copies.append(self._summary(role, None, at, count=self._stored.record.get("count")))
@@ -107,12 +98,8 @@ class OrbaxSource:
     def _only_weights(self) -> tuple[Path, str]:
         if self._at or len(self._outside) == len(self._held):
             return self._at, self._stored.record.get("weights", "unlabelled")
-        usual = {
-            path[: n + 1]
-            for path in self._outside
-            for n in range(2)
-            if path[n:][:1] in (("params",), ("model",))
-        }
+        tops = {path[:depth] for path in self._outside for depth in (1, 2)}
+        usual = {at for at in tops if at[-1] in trained.USUAL_KEYS}
         outermost = [at for at in usual if at[:-1] not in usual]
         if len(outermost) != 1:
             raise CheckpointError(
@@ -120,32 +107,6 @@ class OrbaxSource:
                 + listing("it holds", sorted({paths.show(path[:2]) for path in self._outside})[:40])
             )
         return outermost[0], "online"
-
-    def _trained(self, parts: Mapping[Path, Any]) -> Path | None:
-        """The subtree outside the optimizers that has the average's names and shapes.
-
-        Of several, the one nearest to the state, as `params` is within one `TrainState`.
-        """
-        average = readers.leaves_of(parts.values())
-        first, state = next(iter(average), ()), next(iter(parts))
-        starts = {
-            p[: len(p) - len(first)] for p in self._outside if p[len(p) - len(first) :] == first
-        }
-        fitting = [
-            at
-            for at in starts
-            if all(
-                getattr(self._held.get((*at, *p)), "shape", None) == x.shape
-                for p, x in average.items()
-            )
-        ]
-
-        def nearness(at: Path) -> tuple[int, bool]:
-            shared = next((n for n, (a, b) in enumerate(zip(at, state, strict=False)) if a != b), 0)
-            return shared, at[-1:] in (("params",), ("model",))
-
-        best = [at for at in fitting if nearness(at) == max(map(nearness, fitting))]
-        return best[0] if len(best) == 1 else None
 
     def _taken(self, role: str, tree: Any, homes: Mapping[Path, Path], at: Path) -> Taken:
         """`tree` gives the structure. A leaf is read from its home, or else from under `at`."""

@@ -157,6 +157,10 @@ def _optimizer_state(
     if len(candidates) > 1:
         shapes = {None, *(tensor.shape for tensor in weights.values())}
         candidates = [found for found in candidates if set(found.shapes()) <= shapes]
+    if not present:
+        raise CheckpointError(
+            f"{tree.path} holds no optimizer. Pass optimizer=False to start a new one."
+        )
     if len(candidates) != 1:
         raise CheckpointError(
             f"{tree.path} has no single optimizer for this model. Pass optimizer= its location, or "

@@ -86,7 +86,8 @@ def _open_file(path: Path, may_be_index: bool = True) -> Contents:
         for start, cause in _IMPOSTORS.items():
             if re.match(start, head):
                 raise CheckpointError(f"{path} {cause}.")
-        if may_be_index and head.translate(None, b"\0\xef\xbb\xbf\xfe\xff").lstrip()[:1] == b"{":
+        is_json = head.translate(None, b"\0\xef\xbb\xbf\xfe\xff").lstrip()[:1] == b"{"
+        if may_be_index and (is_json or path.name.endswith(INDEX_SUFFIX)):
             return _open_index(path)
         limits.require(
             re.match(rb"\x80[\2-\5]|\(d|\}[q(]|c[\w.]+\n", head),

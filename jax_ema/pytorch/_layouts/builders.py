@@ -10,6 +10,9 @@ from jax_ema.pytorch._containers.tensors import Tensor, lazily
 from jax_ema.pytorch._layouts import finders, pairing
 from jax_ema.pytorch._layouts.tree import Tensors
 
+# Its loader refuses 0 for 0.0, and the reverse.
+_DIFFUSERS_TYPES = {"decay": float, "min_decay": float, "update_after_step": int}
+
 
 @dataclasses.dataclass
 class Export:
@@ -102,7 +105,7 @@ def averaged_model(export: Export) -> Any:
 
 def diffusers(export: Export) -> Any:
     settings = {k: v for k, v in export.settings.items() if k in finders.DIFFUSERS_SETTINGS}
-    settings |= {k: float(settings[k]) for k in ("decay", "min_decay") if k in settings}
+    settings |= {k: exact(settings[k]) for k, exact in _DIFFUSERS_TYPES.items() if k in settings}
     shadows = export.parameter_list()
     state = {"optimization_step": export.counter(), "shadow_params": shadows}
     return settings | state | export.trained("model")

@@ -6,6 +6,7 @@ form a location is always a prefix.
 
 import dataclasses
 import functools
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from jax_ema.pytorch._containers import limits, opening, spans
 from jax_ema.pytorch._containers.tensors import Tensor, Unreadable
 
 Tensors = dict[str, Tensor]
+_NUMBER = re.compile(r"-?[0-9]{1,30}(\.[0-9]*)?([eE][-+]?[0-9]{1,3})?")
 
 
 def join(*parts: str) -> str:
@@ -137,10 +139,12 @@ class Tree:
         return {name: value for name, value in entries.items() if isinstance(value, Tensor)}
 
     def value(self, *location: str) -> Any:
-        """A setting or a counter, which may be stored as a tensor of one element."""
+        """A setting or a counter, which may be stored as text or as a tensor of one element."""
         value = self.entries.get(join(*location))
         if isinstance(value, Tensor):
             value = value.load().item() if value.shape in ((), (1,)) else None
+        if isinstance(value, str) and _NUMBER.fullmatch(value):  # As YAML and editors leave them.
+            value = int(value) if value.isdecimal() else float(value)
         return value if isinstance(value, str | int | float) else None
 
     def count(self, *location: str) -> int | None:
