@@ -2,7 +2,7 @@
 
 Usage: python benchmarks/files.py [extract] [tenfold] [keys] [to_flax] [load_ema]
 
-Files go to the temporary folder (TMPDIR); `tenfold` needs 45 GB there.
+Files go to the temporary folder (TMPDIR); `tenfold` needs 50 GB there.
 """
 
 import subprocess
@@ -62,6 +62,8 @@ def extract(folder: Path, count: int = 24) -> None:
         "jax-ema inspect": CLI.format(line=f"inspect {folder}/in.pt"),
     }
     size = (folder / "in.pt").stat().st_size / 1e9
+    if count > 100:  # PyTorch cannot map a file that is larger than the machine's memory.
+        del scripts["torch.load(mmap=True), save_file"]
     compare(f"{size / 4:.1f} GB out of {size:.1f} GB", scripts, 5 if count < 100 else 1)
 
 

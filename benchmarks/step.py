@@ -47,11 +47,12 @@ def looped(step: Callable[[Any, Any], Any], carry: Any, constant: Any) -> Case:
 
 
 class AdamW:
-    """The optimizer's buffers, which every case shares so that none gets luckier memory."""
+    """The optimizer's buffers and an average's. Cases share them, so none gets luckier memory."""
 
     def __init__(self, grads: Any) -> None:
         self.tx, self.grads = optax.adamw(1e-4), grads
         self.buffers = jax.tree.map(jnp.copy, grads), self.tx.init(grads)
+        self.average = jax.tree.leaves(jax.tree.map(jnp.copy, grads))
 
     def timed(self, step: Callable[..., Any], extra: Any) -> tuple[Case, float]:
         """A donating step, and its temporary memory in models."""
@@ -59,11 +60,21 @@ class AdamW:
             jax.jit(step, donate_argnums=(0, 1)).lower(self.buffers, extra, self.grads).compile()
         )
 
+        leaves, structure = jax.tree.flatten(extra)
+        shared = [
+            index
+            for index, leaf in enumerate(leaves)
+            if leaf.ndim and leaf.dtype == jnp.float32 and leaf.sharding.memory_kind == "device"
+        ][: len(self.average)]
+        own = {index: leaf for index, leaf in enumerate(leaves) if index not in shared}
+
         def run() -> None:
-            nonlocal extra
+            held = own | dict(zip(shared, self.average, strict=False))
+            state = structure.unflatten(held[index] for index in range(len(held)))
             for _ in range(CALLS):
-                self.buffers, extra = compiled(self.buffers, extra, self.grads)
-            jax.block_until_ready((self.buffers, extra))
+                self.buffers, state = compiled(self.buffers, state, self.grads)
+            own.update(enumerate(jax.tree.leaves(jax.block_until_ready((state, self.buffers))[0])))
+            self.average = [own.pop(index) for index in shared] or self.average
 
         return run, compiled.memory_analysis().temp_size_in_bytes / size(self.grads)
 
@@ -133,7 +144,7 @@ def torch_peers(params: dict[str, jax.Array]) -> dict[str, Case]:
     }
 
 
-def step_table(blocks: int = 12, rounds: int = 15, only: int | None = None) -> None:
+def step_table(blocks: int = 12, rounds: int = 21, only: int | None = None) -> None:
     adamw = AdamW(grads := weights(blocks))
     links = {
         "ema": jax_ema.ema(),
@@ -150,12 +161,10 @@ def step_table(blocks: int = 12, rounds: int = 15, only: int | None = None) -> N
     steps = {"AdamW alone": adamw.chained(optax.identity())}
     for name, link in list(links.items())[:only]:
         steps[name] = adamw.chained(link)
-    peers = {}
+    steps["optax.incremental_update"] = adamw.followed_by(incremental, grads)
     if only is None:
         steps["nnx.EMA"] = adamw.followed_by(nnx_update, nnx_average(grads))
-        copy = jax.tree.map(jnp.copy, grads)
-        steps["optax.incremental_update"] = adamw.followed_by(incremental, copy)
-        peers = torch_peers(grads)
+    peers = torch_peers(grads) if only is None else {}
     seconds = interleaved({name: case for name, (case, _) in steps.items()} | peers, rounds)
     ms = {name: value * 1000 / CALLS for name, value in seconds.items()}
     base = ms["AdamW alone"]
@@ -221,7 +230,7 @@ if __name__ == "__main__":
     parts = {
         "step": step_table,
         "alone": alone_table,
-        "large": lambda: step_table(blocks=120, rounds=3, only=1),
+        "large": lambda: step_table(blocks=120, rounds=5, only=1),
         "compile": compile_table,
     }
     for part in sys.argv[1:] or parts:
