@@ -16,6 +16,7 @@ Spelling = tuple[str, int | None]
 
 
 def _same(array: np.ndarray) -> np.ndarray:
+    """Leaves the array as it is."""
     return array
 
 
