@@ -130,6 +130,8 @@ def test_orbax_as_source_and_destination(cli):
     assert "stay as they are" in cli("convert steps out.safetensors")
     assert_same(load_file("out.safetensors")["dense.kernel"], expected["dense"]["kernel"])
     assert "3 identical" in cli("diff steps out.safetensors")
+    cli("merge steps out.safetensors -o both.safetensors")
+    assert_same(load_file("both.safetensors"), load_file("out.safetensors"))
     cli("convert steps alone")
     assert_same(checkpoint.load_ema("alone"), expected)
     cli("convert steps trained --weights online")

@@ -42,11 +42,6 @@ def merged(sources: list[tuple[str, Taken]], shares: np.ndarray) -> Taken:
     for label, taken in sources[:-1]:
         if problems := differences(taken.tensors, last.tensors, (label, last_label)):
             raise CheckpointError(f"Only checkpoints of one model can be merged.{problems}")
-    if len({taken.framework for _, taken in sources}) > 1:
-        raise CheckpointError(
-            "Some of these have PyTorch's axis order and some have Flax's. "
-            "Bring them to one framework with `jax-ema convert --model` first."
-        )
 
     def one(name: str, found: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {name: found[name]}
