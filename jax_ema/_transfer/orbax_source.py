@@ -122,8 +122,8 @@ class OrbaxSource:
                 tree, absent | {path: values[name] for path, name in names.items()}
             )
 
-        own = set(self._outside) - {(*at, *path) for path in leaves}
+        own = {(*at, *path) for path in leaves}
         rest = lazy.tensors(
-            self._stored, {".".join(path): path for path in self._outside if path in own}
+            self._stored, {".".join(path): path for path in self._outside if path not in own}
         )
         return Taken(role, found, "Flax", nest=nest, rest=rest)

@@ -72,7 +72,8 @@ def exported(plan: Plan, like: Mapping[str, Tensor] | None) -> dict[str, np.ndar
                 out[slot.name][slot.index] = value
                 if unit.leaves and slot.part is None:
                     twin = made.setdefault((unit.leaves[0].key, index, position), out[slot.name])
-                    out[slot.name] = twin if np.array_equal(twin, value) else out[slot.name]
+                    if twin is not out[slot.name] and np.array_equal(twin, value):
+                        out[slot.name] = twin
     for a, b in plan.ties * 2:
         if a in out:
             out.setdefault(b, out[a])
@@ -102,7 +103,8 @@ def _as_in(
     twins: dict[object, np.ndarray] = {}
     for name in filter(out.__contains__, like):
         value = tensors.cast(name, out[name], like[name].dtype)
-        if not np.array_equal(twins.setdefault(like[name].identity, value), value, equal_nan=True):
+        twin = twins.setdefault(like[name].identity, value)
+        if twin is not value and not np.array_equal(twin, value, equal_nan=True):
             twins[name] = value
     return {
         name: twins[key]

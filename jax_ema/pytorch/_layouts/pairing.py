@@ -40,7 +40,7 @@ class Pair:
         if place is None:
             return {}
         if copies.exchanged and copies.ema:
-            return self._filled(self._named(place), self._clean(copies.ema.tensors(), self.like))
+            return self._filled(self._named(place), self.averaged)
         stored = place.tensors()
         # A `module` inside a name is a wrapper if the average has the same weight without it.
         if self.like is None and copies.ema and copies.naming == "model":

@@ -81,10 +81,10 @@ class Tree:
 
     def within(self, location: str) -> "Tree":
         self.require(location)
-        inner = {
-            k[len(location) + 1 :]: "" for k in self.containers if k.startswith(location + ".")
+        prefix = location + "."
+        containers = {
+            k[len(prefix) :]: v for k, v in self.containers.items() if k.startswith(prefix)
         }
-        containers = {k: self.containers[join(location, k)] for k in inner}
         return Tree(
             self.contents,
             self.under(location),
