@@ -16,7 +16,7 @@ def on_first_use(
     def fetch(name: str) -> Any:
         if name not in module.__all__:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        home = importlib.import_module(f"{package}.{home_of.get(name, name)}")
+        home = importlib.import_module(f"jax_ema.{home_of.get(name, name)}")
         value = getattr(home, name) if name in home_of else home
         setattr(module, name, value)
         return value

@@ -70,7 +70,9 @@ def test_a_kill_between_the_two_moves_of_an_overwrite(tmp_path):
 FULL_DISK = """
 import resource, sys
 import numpy as np
-from jax_ema import CheckpointError, checkpoint, pytorch
+from jax_ema import CheckpointError
+from jax_ema import checkpoint
+from jax_ema import pytorch
 resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 tree = {"a": np.random.default_rng(0).normal(size=500_000)}
 for save in (

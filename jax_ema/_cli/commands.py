@@ -10,10 +10,10 @@ import typer
 
 from jax_ema._cli import display
 from jax_ema._errors import CheckpointError, describe, warn
+from jax_ema._layouts.families import WRITABLE
 from jax_ema._transfer import arithmetic, ends
 from jax_ema._transfer.taken import ROLES, Taken
-from jax_ema.pytorch._containers import dtypes
-from jax_ema.pytorch._layouts.families import WRITABLE
+from jax_ema._weights import dtypes
 
 app = typer.Typer(
     help="Inspect, convert, compare and merge averaged weights, in PyTorch or Orbax checkpoints.",

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jax_ema._errors import printable, printable_lines
-from jax_ema.pytorch._containers.tensors import Tensor
+from jax_ema._weights.tensors import Tensor
 
 
 def say(line: str = "") -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from jax_ema._core import paths, placement
 from jax_ema._core.paths import Path
 from jax_ema._orbax.reading import Stored
-from jax_ema.pytorch._containers.tensors import Tensor
+from jax_ema._weights.tensors import Tensor
 
 _BATCH_BYTES = 2**25
 

@@ -15,8 +15,8 @@ from orbax.checkpoint import v1 as ocp
 from jax_ema._core import paths, placement
 from jax_ema._core.paths import Path
 from jax_ema._errors import CheckpointError, listing, nearest
-from jax_ema._orbax import folders
 from jax_ema._orbax.writing import clashes
+from jax_ema._storage import folders
 
 
 class Stored:

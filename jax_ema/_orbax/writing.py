@@ -13,7 +13,7 @@ from orbax.checkpoint import v1 as ocp
 
 from jax_ema._core import paths, placement
 from jax_ema._errors import CheckpointError, listing
-from jax_ema._orbax import folders
+from jax_ema._storage import folders
 
 
 def clashes(stored_paths: Iterable[paths.Path]) -> str:

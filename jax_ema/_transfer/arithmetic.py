@@ -7,10 +7,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from jax_ema._errors import CheckpointError, differences
-from jax_ema._summing import weighted_sums
 from jax_ema._transfer.taken import Taken
-from jax_ema.pytorch._containers import tensors
-from jax_ema.pytorch._containers.tensors import Tensor
+from jax_ema._weights import tensors
+from jax_ema._weights.sums import weighted_sums
+from jax_ema._weights.tensors import Tensor
 
 _CHUNK = 2**20
 

@@ -9,9 +9,9 @@ from typing import Any
 from jax_ema import pytorch
 from jax_ema._core import paths
 from jax_ema._errors import CheckpointError, differences
+from jax_ema._layers import models
 from jax_ema._transfer.taken import Taken
-from jax_ema.pytorch._containers import tensors
-from jax_ema.pytorch._layers import models
+from jax_ema._weights import tensors
 
 
 def build(factory: str) -> tuple[Any, Any]:

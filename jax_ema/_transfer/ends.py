@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 from jax_ema import pytorch
 from jax_ema._errors import CheckpointError
-from jax_ema._orbax import folders
+from jax_ema._formats import saving
+from jax_ema._layouts import writing as _writing
+from jax_ema._storage import folders
 from jax_ema._transfer.pytorch_source import PyTorchSource
 from jax_ema._transfer.taken import Taken
-from jax_ema.pytorch import _writing
-from jax_ema.pytorch._containers import dtypes, saving
-from jax_ema.pytorch._containers.tensors import Weights
+from jax_ema._weights import dtypes
+from jax_ema._weights.tensors import Weights
 
 if TYPE_CHECKING:
     from jax_ema._transfer.orbax_source import OrbaxSource

@@ -4,11 +4,11 @@ import math
 from typing import Any
 
 from jax_ema._errors import CheckpointError
+from jax_ema._layouts.families import FAMILIES
+from jax_ema._layouts.pairing import Pair
+from jax_ema._layouts.reading import Checkpoint
 from jax_ema._transfer.taken import Taken, summary
-from jax_ema.pytorch._containers import tensors
-from jax_ema.pytorch._layouts.families import FAMILIES
-from jax_ema.pytorch._layouts.pairing import Pair
-from jax_ema.pytorch._reading import Checkpoint
+from jax_ema._weights import tensors
 
 
 class PyTorchSource:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from jax_ema._transfer.taken import Taken
+from jax_ema._weights import tensors
 from jax_ema.posthoc import Run, _reconstructing
-from jax_ema.pytorch._containers import tensors
 
 
 def take(

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from jax_ema.pytorch._containers.tensors import Tensor
+from jax_ema._weights.tensors import Tensor
 
 ROLES = {"ema": "the average", "online": "the trained weights", "unlabelled": "the only weights"}
 

@@ -13,12 +13,12 @@ from jax_ema._core.decay import Decay, as_schedule, whole
 from jax_ema._errors import CheckpointError, warn
 from jax_ema._orbax import averages
 from jax_ema._orbax.reading import adopt
-from jax_ema._summing import weighted_sums
+from jax_ema._weights.sums import weighted_sums
+from jax_ema._weights.tensors import Tensor
 from jax_ema.posthoc import _solver
 from jax_ema.posthoc._profiles import History, Profile
 from jax_ema.posthoc._runs import Run, StoredAverage, read
 from jax_ema.posthoc._solver import Fit
-from jax_ema.pytorch._containers.tensors import Tensor
 
 Folder = str | os.PathLike[str] | Run
 Target = Decay | str

@@ -6,7 +6,7 @@ from typing import Any
 from etils import epath
 
 from jax_ema._errors import CheckpointError
-from jax_ema._orbax import folders
+from jax_ema._storage import folders
 from jax_ema.posthoc._profiles import Profile
 
 VERSION = 1

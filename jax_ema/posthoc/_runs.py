@@ -15,12 +15,13 @@ from jax_ema import presets, pytorch, schedules
 from jax_ema._core import paths, readers
 from jax_ema._core.decay import Schedule, whole
 from jax_ema._errors import CheckpointError, listing, warn
-from jax_ema._orbax import averages, folders, lazy
+from jax_ema._orbax import averages, lazy
 from jax_ema._orbax.reading import Stored
+from jax_ema._storage import folders
+from jax_ema._weights import dtypes, tensors
+from jax_ema._weights.tensors import Tensor
 from jax_ema.posthoc import _records
 from jax_ema.posthoc._profiles import History, Profile
-from jax_ema.pytorch._containers import dtypes, tensors
-from jax_ema.pytorch._containers.tensors import Tensor
 
 _EMA_PYTORCH = re.compile(r"(?P<which>\d+)\.(?P<step>\d+)\.pt")
 _EDM2 = re.compile(r".*-(?P<step>\d+)-(?P<which>\d\.\d+)\.pkl")

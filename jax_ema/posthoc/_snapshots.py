@@ -14,7 +14,8 @@ from jax_ema._core import blend, placement
 from jax_ema._core import state as states
 from jax_ema._core.decay import Decay, Schedule, by_name
 from jax_ema._errors import CheckpointError
-from jax_ema._orbax import folders, writing
+from jax_ema._orbax import writing
+from jax_ema._storage import folders
 from jax_ema.posthoc import _records
 from jax_ema.posthoc._profiles import History
 

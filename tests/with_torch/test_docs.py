@@ -11,7 +11,7 @@ from ema_pytorch import PostHocEMA
 from torch import nn
 
 from jax_ema import _cli
-from jax_ema.pytorch._layouts.families import FAMILIES
+from jax_ema._layouts.families import FAMILIES
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]

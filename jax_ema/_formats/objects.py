@@ -1,0 +1,111 @@
+"""Turns unpickled records into plain dicts, lists, numbers and tensors."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from jax_ema._formats.unpickling import Global, Record
+from jax_ema._storage import limits
+from jax_ema._storage.spans import Span
+from jax_ema._weights import dtypes, tensors
+from jax_ema._weights.tensors import Tensor, Unreadable
+
+_LEAVES = (Tensor, Unreadable, str, int, float, type(None))
+
+
+def plain(root: Any, file: Span) -> Any:
+    """A module becomes its state dict, any other object a dict of its attributes, a cycle None."""
+    return _Walk(file).visit(root, 0)
+
+
+class _Walk:
+    def __init__(self, file: Span) -> None:
+        self.file = file
+        self.done: dict[int, tuple[Any, Any, int]] = {}
+        self.count = 0  # With each use of a shared object counted, as later walks will meet it.
+
+    def visit(self, node: Any, depth: int) -> Any:
+        self.count += 1
+        if isinstance(node, _LEAVES):
+            return node
+        if id(node) in self.done:
+            _, result, size = self.done[id(node)]
+            self.count += size
+        else:
+            limits.within(depth, limits.NESTING, "levels of nesting")
+            before, self.done[id(node)] = self.count, (node, None, 0)
+            result = self._convert(node, depth + 1)
+            self.done[id(node)] = node, result, self.count - before
+        limits.within(self.count, limits.OBJECTS, "objects")
+        return result
+
+    def _convert(self, node: Any, depth: int) -> Any:
+        if isinstance(node, dict):
+            return {_key(key): self.visit(value, depth) for key, value in node.items()}
+        if isinstance(node, list | tuple):
+            if len(node) > 10_000 and all(type(x) in (int, float, str) for x in node):
+                return None  # A loss history or a sampler's order, which no layout reads.
+            return [self.visit(value, depth) for value in node]
+        if not isinstance(node, Record):
+            return None
+        if isinstance(node.maker, Global) and node.maker.module.startswith("numpy"):
+            return self._numpy(node)
+        if node.name.startswith("_rebuild_"):
+            kind = node.name.removeprefix("_rebuild_").replace("_", " ")
+            return Unreadable(f"it is not a dense tensor with data ({kind})")
+        state = _attributes(node)
+        if isinstance(state.get("_parameters"), dict) and isinstance(state.get("_modules"), dict):
+            return self._state_dict(state, depth)
+        return self.visit(node.entries or node.elements or state or node.args, depth)
+
+    def _state_dict(self, module: dict[str, Any], depth: int) -> dict[str, Any]:
+        skipped = module.get("_non_persistent_buffers_set", ())
+        skipped = {name for name in skipped if isinstance(name, str)}
+        own = {**module["_parameters"], **module.get("_buffers", {})}
+        found = {_key(k): self.visit(v, depth) for k, v in own.items() if k not in skipped}
+        for name, child in module["_modules"].items():
+            entries = self.visit(child, depth) or {}
+            found |= {f"{_key(name)}.{key}": value for key, value in entries.items()}
+        return {name: value for name, value in found.items() if value is not None}
+
+    def _numpy(self, node: Record) -> Any:
+        if node.name == "scalar":
+            (kind, data), shape, fortran = node.args, (), False
+        elif node.name == "_reconstruct":
+            shape, kind, fortran, data = node.state[-4:]
+        elif node.name == "_frombuffer":
+            data, kind, shape, fortran = *node.args[:3], node.args[3] == "F"
+        else:
+            return None
+        if not re.fullmatch("[biufc][0-9]{1,2}", kind.args[0]):
+            return None
+        dtype = np.dtype(kind.args[0])
+        if dtype.name not in dtypes.BY_NAME:
+            return None
+        span = as_span(data, self.file)
+        tensor = tensors.view(lambda: span, span.size, dtype, shape[::-1] if fortran else shape)
+        tensor = tensors.mapped(tensor, np.ndarray.byteswap) if kind.state[1] == ">" else tensor
+        if node.name == "scalar":
+            return tensor.load().item()
+        return Tensor(dtype, shape, lambda: tensor.load().T.copy()) if fortran else tensor
+
+
+def as_span(data: Any, file: Span) -> Span:
+    if isinstance(data, Span):
+        return data
+    limits.require(isinstance(data, bytes | str), "an array has no data")
+    return file.holding(data.encode("latin1") if isinstance(data, str) else data)
+
+
+def _attributes(node: Record) -> dict[Any, Any]:
+    state = node.state
+    if node.name == "_reconstruct_persistent_obj":  # NVlabs' networks carry their state here.
+        state = getattr(node.args[0], "entries", node.args[0])["state"]
+    state = state[0] if isinstance(state, tuple) and state else state
+    state = state.entries if isinstance(state, Record) else state
+    return state if isinstance(state, dict) else {}
+
+
+def _key(key: Any) -> str:
+    return str(key) if isinstance(key, str | int | float | Global) else f"<{id(key):x}>"

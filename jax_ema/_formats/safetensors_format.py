@@ -1,0 +1,65 @@
+"""Reads and writes safetensors, single or sharded.
+
+The library checks each header. The data passes through here, because the library's NumPy side
+has no float8, holds a whole file in memory to write it, and scrambles transposed views.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import BinaryIO
+
+import safetensors
+
+from jax_ema._errors import CheckpointError, printable
+from jax_ema._storage import json_files, limits
+from jax_ema._storage.spans import Span
+from jax_ema._weights import dtypes, tensors
+from jax_ema._weights.tensors import Tensor, Unreadable
+
+_NOTE_KEY = "jax_ema"
+_BY_CODE = {code: dtypes.BY_NAME[name] for name, code in dtypes.SAFETENSORS_CODE.items()}
+
+
+def read(file: Span) -> tuple[dict[str, Tensor | Unreadable], dict[str, str], str | None]:
+    """The tensors, the other metadata, and this package's note if there is one."""
+    try:
+        with safetensors.safe_open(file.path, "numpy"):
+            pass
+    except safetensors.SafetensorError as error:
+        raise limits.Malformed(f"it is cut short, or its header is damaged ({error})") from error
+    length = int.from_bytes(file.read(0, 8).tobytes(), "little")
+    header = json_files.parse_object(file.read(8, length).tobytes())
+    metadata = header.pop("__metadata__", None) or {}
+
+    def tensor(dtype: str, shape: list[int], data_offsets: list[int]) -> Tensor | Unreadable:
+        if dtype not in _BY_CODE:
+            return Unreadable(f"its element type, {dtype}, has no NumPy equivalent")
+        span = file.part(8 + length + data_offsets[0], data_offsets[1] - data_offsets[0])
+        return tensors.view(lambda: span, span.size, _BY_CODE[dtype], tuple(shape))
+
+    found = {name: tensor(e["dtype"], e["shape"], e["data_offsets"]) for name, e in header.items()}
+    note = metadata.pop(_NOTE_KEY, None)
+    return found, metadata, note
+
+
+def write(stream: BinaryIO, entries: Mapping[str, Tensor], note: str) -> None:
+    header: dict[str, object] = {"__metadata__": {"format": "pt", _NOTE_KEY: note}}
+    # The header keeps the caller's order. The data goes widest first, so every tensor is aligned.
+    order, end = sorted(entries, key=lambda name: -entries[name].dtype.itemsize), 0
+    header |= dict.fromkeys(entries)
+    for name in order:
+        tensor = entries[name]
+        if tensor.dtype.name not in dtypes.SAFETENSORS_CODE or name == "__metadata__":
+            raise CheckpointError(
+                f"safetensors cannot hold {printable(name)} ({tensor.dtype}). Write a .pt file."
+            )
+        header[name] = {
+            "dtype": dtypes.SAFETENSORS_CODE[tensor.dtype.name],
+            "shape": tensor.shape,
+            "data_offsets": (end, end := end + tensor.nbytes),
+        }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    stream.write(len(text).to_bytes(8, "little") + text)
+    for data in tensors.streamed(entries[name] for name in order):
+        stream.write(data)

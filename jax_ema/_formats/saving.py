@@ -1,0 +1,97 @@
+"""Writes files so that a failure leaves what was there before."""
+
+import contextlib
+import io
+import json
+import os
+import re
+import uuid
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from jax_ema._errors import CheckpointError
+from jax_ema._formats import safetensors_format, torch_writer
+from jax_ema._formats.opening import INDEX_SUFFIX
+from jax_ema._weights.tensors import Tensor
+
+Writer = Callable[[BinaryIO], object]
+
+
+def save_torch(path: Path, root: Any, note: dict[str, Any]) -> None:
+    _replace({path: lambda stream: torch_writer.write(stream, root, json.dumps(note))})
+
+
+def save_safetensors(
+    path: Path, entries: Mapping[str, Tensor], note: dict[str, Any], shard_bytes: int
+) -> None:
+    """One file, or shards and an index as Hugging Face names them."""
+    shards: list[dict[str, Tensor]] = [{}]
+    size = 0
+    for name, tensor in entries.items():
+        if shards[-1] and size + tensor.nbytes > shard_bytes:
+            shards, size = [*shards, {}], 0
+        shards[-1][name] = tensor
+        size += tensor.nbytes
+
+    def writer(shard: dict[str, Tensor]) -> Writer:
+        return lambda stream: safetensors_format.write(stream, shard, json.dumps(note))
+
+    files = {path: writer(shards[0])}
+    if len(shards) > 1:
+        note = note | {"save": uuid.uuid4().hex}  # A reader refuses a mixture of two saves.
+        names = [
+            f"{path.stem}-{n:05}-of-{len(shards):05}{path.suffix}"
+            for n in range(1, len(shards) + 1)
+        ]
+        homes = {key: name for name, shard in zip(names, shards, strict=True) for key in shard}
+        total = sum(tensor.nbytes for tensor in entries.values())
+        index = json.dumps({"metadata": {"total_size": total}, "weight_map": homes}, indent=2)
+        files = {path.with_name(n): writer(s) for n, s in zip(names, shards, strict=True)}
+        files[path.with_name(path.name + INDEX_SUFFIX)] = lambda stream: stream.write(
+            index.encode()
+        )
+    _replace(files)
+    for stale in set(existing(path)) - set(files):
+        stale.unlink()
+
+
+def existing(path: Path) -> list[Path]:
+    """The files that a write to this path would replace."""
+    stem, suffix = re.escape(path.stem), re.escape(path.suffix)
+    pattern = re.compile(rf"{stem}({suffix}|-\d{{5}}-of-\d{{5}}{suffix}|{suffix}\.index\.json)")
+    siblings = path.parent.iterdir() if path.parent.is_dir() else ()
+    return [path.with_name(file.name) for file in siblings if pattern.fullmatch(file.name)]
+
+
+class _Draft(io.BufferedWriter):
+    """Sends large writes on to the disk at once, so that the final fsync has little to wait for."""
+
+    def write(self, data: Any, /) -> int:
+        count = super().write(data)
+        if count > 2**22 and hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return count
+
+
+def _replace(files: Mapping[Path, Writer]) -> None:
+    """Writes every file beside its destination, and only then moves them into place."""
+    drafts = {path: path.with_name(f".{uuid.uuid4().hex}.partial") for path in files}
+    try:
+        for path, write in files.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with _Draft(io.FileIO(drafts[path], "x")) as stream:
+                write(stream)
+                stream.flush()
+                os.fsync(stream.fileno())
+        for path, draft in drafts.items():
+            draft.replace(path)
+    except OSError as error:
+        raise CheckpointError(
+            f"Writing {path} failed, and what was there is unchanged: {error.strerror}. "
+            "Check the path, the permissions and the free space."
+        ) from error
+    finally:
+        for draft in drafts.values():
+            with contextlib.suppress(OSError):
+                draft.unlink()

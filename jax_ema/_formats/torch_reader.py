@@ -1,0 +1,217 @@
+"""Reads what `torch.save` and `pickle` write: the zip, the legacy stream and plain pickles."""
+
+import dataclasses
+import struct
+import zipfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from jax_ema._formats import objects
+from jax_ema._formats.unpickling import Global, Record, unpickle
+from jax_ema._storage import limits
+from jax_ema._storage.spans import Span
+from jax_ema._weights import dtypes, tensors
+from jax_ema._weights.tensors import Storage, Tensor, Unreadable
+
+NOTE_FILE = "jax_ema.json"
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_STORAGE_TYPES = {cls: dtypes.BY_NAME[name] for name, cls in dtypes.STORAGE_CLASS.items()}
+_STORAGE_TYPES["UntypedStorage"] = np.dtype(np.uint8)
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class _TypedStorage:
+    """`source` is set late in a legacy stream, whose data follows its pickle."""
+
+    dtype: np.dtype | None
+    size: int
+    source: Any = None
+    swapped: bool = False
+
+    def bytes(self) -> Storage:
+        found: Storage = self.source
+        return found
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Member:
+    """One record of a zip file."""
+
+    archive: Span
+    info: zipfile.ZipInfo
+
+    @property
+    def path(self) -> Path:
+        return self.archive.path
+
+    @property
+    def size(self) -> int:
+        return self.info.file_size
+
+    def span(self) -> Span:
+        header = self.archive.read(self.info.header_offset, 30).tobytes()
+        limits.require(header[:4] == b"PK\3\4", "a record of its zip archive is damaged")
+        start = self.info.header_offset + 30 + sum(struct.unpack("<HH", header[26:]))
+        stored = self.archive.part(start, self.info.compress_size)
+        if self.info.compress_type == zipfile.ZIP_STORED:
+            return stored
+        limits.require(
+            self.info.compress_type == zipfile.ZIP_DEFLATED, "its compression is unknown"
+        )
+        data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(
+            stored.read(0, stored.size).data, self.size + 1
+        )
+        return self.archive.holding(data)
+
+    def read(self, start: int, size: int) -> np.ndarray:
+        data = self.span().read(start, size)
+        # PyTorch can be told to write 0 in place of the checksum.
+        if size == self.size and self.info.CRC and zlib.crc32(data.data) != self.info.CRC:
+            raise limits.Malformed(f"the checksum of its record {self.info.filename!r} is wrong")
+        return data
+
+
+def read_zip(file: Span) -> tuple[Any, bytes | None]:
+    """The saved object, and this package's note if the archive has one."""
+    try:
+        with file.open() as stream, zipfile.ZipFile(stream) as archive:
+            infos = archive.infolist()
+    except zipfile.BadZipFile as error:
+        raise limits.Malformed("it is cut short, or its zip directory is damaged") from error
+    members = {info.filename.partition("/")[2]: _Member(file, info) for info in infos}
+    limits.require("data.pkl" in members, "it is a zip archive, but torch.save did not write it")
+    limits.require(
+        "constants.pkl" not in members,
+        "it is a TorchScript program; only its state_dict(), saved with torch.save, can be read",
+    )
+
+    def small(name: str) -> bytes | None:
+        if name not in members:
+            return None
+        limits.within(members[name].size, limits.NAME_BYTES, f"bytes in {name}")
+        return members[name].read(0, members[name].size).tobytes()
+
+    swapped = small("byteorder") == b"big"
+    storages: dict[str, _TypedStorage] = {}
+
+    def persistent(pid: Any) -> _TypedStorage:
+        _, kind, key, *_ = pid
+        name = f"data/{key}" if isinstance(key, str | int) else "data/?"
+        limits.require(name in members, f"its archive lacks the record {name!r}")
+        member = members[name]
+        new = _TypedStorage(_STORAGE_TYPES.get(kind.name), member.size, member, swapped)
+        return storages.setdefault(name, new)
+
+    pickled = file.holding(small("data.pkl") or b"")
+    with pickled.open() as stream:
+        root = unpickle(pickled, stream, _makers(file), persistent)
+    return objects.plain(root, file), small(NOTE_FILE)
+
+
+def read_pickle(file: Span) -> Any:
+    with file.open() as stream:
+        root = unpickle(file, stream, _makers(file))
+        if type(root) is int and root == _LEGACY_MAGIC:
+            root = _read_legacy(file, stream, _makers(file))
+    return objects.plain(root, file)
+
+
+def _read_legacy(file: Span, stream: BinaryIO, makers: dict[str, Callable[..., Any]]) -> Any:
+    """After the magic number: a version, the platform, the object, storage keys, then the data."""
+    storages: dict[str, _TypedStorage] = {}
+
+    def persistent(pid: Any) -> Any:
+        if pid[0] == "module":
+            return pid[1]
+        _, kind, key, _, count, *views = pid
+        limits.require(not any(views), "it has storage views, from before PyTorch 0.4")
+        limits.require(type(count) is int and type(key) in (str, int), "a storage is malformed")
+        dtype = _STORAGE_TYPES.get(kind.name)
+        width = _QUANTIZED_WIDTHS[kind.name] if dtype is None else dtype.itemsize
+        return storages.setdefault(key, _TypedStorage(dtype, count * width))
+
+    _, _, root, keys = (unpickle(file, stream, makers, persistent) for _ in range(4))
+    at = stream.tell()
+    for key in keys:
+        limits.require(type(key) in (str, int), "a storage is malformed")
+        storage = storages[key]
+        storage.source = file.part(at + 8, storage.size)
+        at += 8 + storage.size
+    limits.require(all(s.source for s in storages.values()), "a storage has no data")
+    return root
+
+
+_QUANTIZED_WIDTHS = {"QInt8Storage": 1, "QUInt8Storage": 1, "QInt32Storage": 4}
+
+
+def _tensor(
+    storage: _TypedStorage, offset: int, shape: Any, strides: Any, dtype: Any, flags: Any
+) -> Tensor | Unreadable:
+    if dtype is None:
+        return Unreadable("its element type has no NumPy equivalent")
+    tensor = tensors.view(
+        storage.bytes, storage.size, dtype, tuple(shape), offset, tuple(strides), storage
+    )
+    flags = flags if isinstance(flags, dict) else {}
+    for applies, function in (
+        (storage.swapped, np.ndarray.byteswap),
+        (flags.get("conj"), np.conjugate),
+        (flags.get("neg"), np.negative),
+    ):
+        tensor = tensors.mapped(tensor, function) if applies else tensor
+    return tensor
+
+
+def _tensor_v2(storage: _TypedStorage, offset: int, shape: Any, strides: Any, *rest: Any) -> Any:
+    return _tensor(storage, offset, shape, strides, storage.dtype, rest[2] if rest[2:] else None)
+
+
+def _tensor_v3(storage: _TypedStorage, offset: int, shape: Any, strides: Any, *rest: Any) -> Any:
+    dtype = dtypes.BY_NAME.get(rest[2].name)
+    return _tensor(storage, offset, shape, strides, dtype, rest[3] if rest[3:] else None)
+
+
+def _subclass(maker: Global, kind: Any, args: Any, state: Any) -> Any:
+    known = _MAKERS.get(str(maker)) if isinstance(maker, Global) else None
+    return known(*args) if known else Record(maker, ())
+
+
+def _first(value: Any, *rest: Any) -> Any:
+    return value
+
+
+def _mapping(pairs: Any = ()) -> dict[Any, Any]:
+    return {k: v for k, v in pairs if isinstance(k, str | int)} if type(pairs) is list else {}
+
+
+_MAKERS: dict[str, Callable[..., Any]] = {
+    "torch._utils._rebuild_tensor": _tensor_v2,
+    "torch._utils._rebuild_tensor_v2": _tensor_v2,
+    "torch._utils._rebuild_tensor_v3": _tensor_v3,
+    "torch._utils._rebuild_parameter": _first,
+    "torch._utils._rebuild_parameter_with_state": _first,
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": _first,
+    "torch._utils._rebuild_device_tensor_from_numpy": _first,
+    "torch._tensor._rebuild_from_type": _subclass,
+    "torch._tensor._rebuild_from_type_v2": _subclass,
+    "torch.Size": _first,
+    "collections.OrderedDict": _mapping,
+    "builtins.set": lambda members=(): members,
+    "__builtin__.set": lambda members=(): members,
+    "_codecs.encode": lambda text, encoding: text.encode("latin1"),
+}
+
+
+def _makers(file: Span) -> dict[str, Callable[..., Any]]:
+    def embedded(data: Any) -> Any:
+        """In a plain pickle, each storage is a legacy stream of its own."""
+        span = objects.as_span(data, file)
+        with span.open() as stream:
+            unpickle(span, stream, {})
+            return _read_legacy(span, stream, {})
+
+    return _MAKERS | {"torch.storage._load_from_bytes": embedded}

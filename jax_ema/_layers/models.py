@@ -1,0 +1,171 @@
+"""One view of an NNX model, Linen variables or an Equinox model: its leaves and its modules."""
+
+import collections
+import dataclasses
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.core import meta
+
+from jax_ema._core import paths, placement
+from jax_ema._core.paths import Path
+from jax_ema._layers import recognising
+
+# State that belongs to a run and not to the weights, so PyTorch has no counterpart for it.
+_RUN_VARIABLES = (nnx.RngState, nnx.Cache, nnx.Intermediate, nnx.Perturbation)
+_RUN_COLLECTIONS = ("cache", "intermediates", "perturbations")
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    key: Path  # Its name in `Model.tree`. A shared Variable has several places and one key.
+    value: Any
+
+
+@dataclasses.dataclass
+class Model:
+    """`leaves` and `modules` are by place: the attributes that lead there, without collections."""
+
+    tree: Any
+    rebuild: Callable[[Any], Any]
+    leaves: dict[Path, Leaf]
+    modules: dict[Path, Any]
+
+    def with_values(self, values: Mapping[Path, Any]) -> Any:
+        """A new model. The leaves that have no new value are copied."""
+        weights = {leaf.key for leaf in self.leaves.values()}
+        new = dict(values)
+        for index, (key, leaf) in enumerate(paths.named(self.tree).items()):
+            if key in new or (placement.is_abstract(leaf) and key in weights):
+                continue
+            old = _blank(leaf, index) if placement.is_abstract(leaf) else leaf
+            new[key] = placement.shaped_like(old, leaf)
+        return self.rebuild(paths.replaced(self.tree, new))
+
+    def torch_spellings(self) -> dict[Path, str]:
+        """PyTorch's likely spelling for the last segment of each place that it spells otherwise."""
+        places = {place[:n] for place in self.leaves for n in range(1, len(place) + 1)}
+        sizes = collections.Counter((place[:-1], place[-1].rpartition("_")[0]) for place in places)
+        found = {}
+        for place in places:
+            above, segment = place[:-1], place[-1]
+            classes = set(recognising.class_names(self.modules.get(above)))
+            sequential = bool(classes & {"flax.Sequential", "equinox.Sequential"})
+            numbered = re.fullmatch(r"([a-z_]\w*)_(\d+)", segment)
+            if (sequential and segment == "layers") or (
+                "flax.RNN" in classes and segment == "cell"
+            ):
+                found[place] = ""
+            elif numbered and not isinstance(self.modules.get(above), nnx.Module):
+                stem, index = numbered.groups()
+                unbroken = all((*above, f"{stem}_{i}") in places for i in range(sizes[above, stem]))
+                # Activations leave gaps in a Sequential. A lone `linear_1` is a name, not an index.
+                if stem == "layers" and (sequential or not (unbroken or above in self.modules)):
+                    found[place] = index
+                elif stem == "layers" or (*above, f"{stem}_0") in places:
+                    found[place] = f"{stem}.{index}"
+        return found
+
+
+def _blank(leaf: Any, seed: int) -> jax.Array:
+    if not placement.is_key(leaf):
+        return jnp.zeros(leaf.shape, leaf.dtype)
+    return jax.random.split(jax.random.key(seed, dtype=leaf.dtype), leaf.shape)
+
+
+def describe(like: Any) -> Model:
+    if isinstance(like, nnx.Module):
+        model = _nnx(like)
+    elif _is_equinox(like, "Module") or (type(like) is tuple and _is_equinox(like[0], "Module")):
+        model = _equinox(like)
+    elif isinstance(like, Mapping):
+        model = _variables(like)
+    else:
+        raise TypeError(
+            f"Expected an NNX or Equinox model, or Linen variables, not {type(like).__name__}. "
+            "For a Linen module, pass module.init(...) or jax.eval_shape(module.init, ...)."
+        )
+    model.leaves = {p: leaf for p, leaf in model.leaves.items() if _is_weight(leaf.value)}
+    return model
+
+
+def _is_weight(value: Any) -> bool:
+    return placement.is_array(value) and not placement.is_key(value)
+
+
+def _is_equinox(node: Any, name: str, module: str = "equinox") -> bool:
+    return isinstance(node, getattr(sys.modules.get(module), name, ()))
+
+
+def _walk(node: Any, place: Path, swap: Callable[[Any], Any]) -> Iterator[tuple[Path, Any]]:
+    """Every node of a pytree. `swap` may exchange one before it is entered."""
+    node = swap(node)
+    yield place, node
+    if not isinstance(node, nnx.Variable | meta.AxisMetadata):
+        for key, child in jax.tree.leaves_with_path(node, lambda other: other is not node):
+            yield from _walk(child, (*place, *paths.spelled(key)), swap) if key else ()
+
+
+def _nnx(model: nnx.Module) -> Model:
+    graph, state = nnx.graphdef(model), nnx.state(model)
+    keys = {
+        id(v): key for key, v in paths.named(state, lambda v: isinstance(v, nnx.Variable)).items()
+    }
+    values = paths.named(state)
+    leaves, modules = {}, {}
+    for place, node in _walk(model, (), lambda node: node):
+        key = keys.get(id(node)) if isinstance(node, nnx.Variable) else paths.trimmed(place)
+        if isinstance(node, nnx.Module):
+            modules[place] = node
+        elif key in values and not isinstance(node, _RUN_VARIABLES):
+            leaves[place] = Leaf(key, values[key])
+    return Model(state, lambda tree: nnx.merge(graph, tree), leaves, modules)
+
+
+def _equinox(like: Any) -> Model:
+    """`like` is a model, or the pair of a model and its `State`."""
+    marked = jax.tree.map_with_path(lambda path, x: Leaf(paths.name_of(path), x), like)
+    model, state = marked if type(like) is tuple else (marked, None)
+
+    def swap(node: Any) -> Any:
+        if not _is_equinox(node, "StateIndex", "equinox.nn"):
+            return node
+        return node.init if state is None else state.get(node)
+
+    nodes = dict(_walk(model, (), swap))
+    return Model(
+        like,
+        lambda tree: tree,
+        {place: node for place, node in nodes.items() if isinstance(node, Leaf)},
+        {place: node for place, node in nodes.items() if _is_equinox(node, "Module")},
+    )
+
+
+def has_collections(variables: Any) -> bool:
+    return (
+        isinstance(variables, Mapping)
+        and not isinstance(variables, nnx.State)
+        and any(isinstance(variables.get(name), Mapping) for name in ("params", "batch_stats"))
+    )
+
+
+def _variables(variables: Mapping[str, Any]) -> Model:
+    values, leaves = paths.named(variables), {}
+    depth = int(has_collections(variables))
+    for place, node in _walk(variables, (), lambda node: node):
+        key = paths.trimmed(place)
+        skipped = isinstance(node, _RUN_VARIABLES) or (
+            depth and key[:1] and key[0] in _RUN_COLLECTIONS
+        )
+        if key in values and not isinstance(node, Mapping) and not skipped:
+            if place[depth:] in leaves:
+                raise ValueError(
+                    f"Two collections both have {paths.show(place[depth:])}. Rename one."
+                )
+            leaves[place[depth:]] = Leaf(key, values[key])
+    return Model(variables, lambda tree: tree, leaves, {})

@@ -1,0 +1,160 @@
+"""What each library's own loader expects to find in a file."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jax_ema._errors import CheckpointError, listing, warn
+from jax_ema._layouts import finders, pairing
+from jax_ema._layouts.tree import Tensors
+from jax_ema._weights.tensors import Tensor, lazily
+
+# Its loader refuses 0 for 0.0, and the reverse.
+_DIFFUSERS_TYPES = {"decay": float, "min_decay": float, "update_after_step": int}
+
+
+@dataclasses.dataclass
+class Export:
+    """What `write` was given. A builder sets `listed` if its layout loses the average's names."""
+
+    layout: str
+    ema: Tensors
+    online: Tensors | None
+    count: int | None
+    settings: dict[str, Any]
+    param_names: list[str] | None
+    ordered: bool = True
+    listed: list[str] | None = None
+
+    def counter(self) -> int:
+        if self.count is None:
+            warn(
+                f"The {self.layout} layout stores a count, and none was given. With 0, the next "
+                "update in PyTorch may overwrite the average. Pass count= to go on training."
+            )
+        return self.count or 0
+
+    def decay(self) -> float:
+        if "decay" not in self.settings:
+            warn(
+                f"The {self.layout} layout stores a decay that replaces the loader's. Writing "
+                '0.9999; pass settings={"decay": ...} (--decay) for another.'
+            )
+        return float(self.settings.get("decay", 0.9999))
+
+    def parameters(self) -> Tensors:
+        """The average as `named_parameters()` would list it."""
+        self.listed = self.param_names or pairing.parameter_names(self.ema)
+        unknown = [name for name in self.listed if name not in self.ema]
+        if unknown:
+            raise CheckpointError(
+                f"param_names must be in the average.{listing('not found', unknown)}"
+            )
+        return {name: self.ema[name] for name in self.listed}
+
+    def parameter_list(self) -> list[Tensor]:
+        if not (self.ordered or self.param_names):
+            raise CheckpointError(
+                f"The {self.layout} layout needs the model's order, which the source does not "
+                "keep. Call pytorch.write with param_names=, or choose a layout with names."
+            )
+        return list(self.parameters().values())
+
+    def trained(self, key: str) -> dict[str, Tensors]:
+        return {} if self.online is None else {key: self.online}
+
+
+def _prefixed(prefix: str, tensors: Tensors | None) -> Tensors:
+    return {f"{prefix}.{name}": tensor for name, tensor in (tensors or {}).items()}
+
+
+def _scalars(**values: np.generic) -> Tensors:
+    return lazily({name: np.array(value) for name, value in values.items()})
+
+
+def plain(export: Export) -> Any:
+    if export.online is not None:
+        raise ValueError(
+            'The "plain" layout holds one set of weights. Pass only ema= or only online=, or '
+            'choose a layout for both, such as "dit".'
+        )
+    return export.ema
+
+
+def dit(export: Export) -> Any:
+    return export.trained("model") | {"ema": export.ema}
+
+
+def timm(export: Export) -> Any:
+    return export.trained("state_dict") | {"state_dict_ema": export.ema, "version": 2}
+
+
+def ema_pytorch(export: Export) -> Any:
+    return (
+        _scalars(initted=np.True_, step=np.int64(export.counter()))
+        | _prefixed("online_model", export.online)
+        | _prefixed("ema_model", export.ema)
+    )
+
+
+def averaged_model(export: Export) -> Any:
+    state = _scalars(n_averaged=np.int64(export.counter())) | _prefixed("module", export.ema)
+    return state if export.online is None else export.trained("model") | {"model_ema": state}
+
+
+def diffusers(export: Export) -> Any:
+    settings = {k: v for k, v in export.settings.items() if k in finders.DIFFUSERS_SETTINGS}
+    settings |= {k: exact(settings[k]) for k, exact in _DIFFUSERS_TYPES.items() if k in settings}
+    shadows = export.parameter_list()
+    state = {"optimization_step": export.counter(), "shadow_params": shadows}
+    return settings | state | export.trained("model")
+
+
+def torch_ema(export: Export) -> Any:
+    return {
+        "decay": export.decay(),
+        "num_updates": export.count if export.settings.get("use_num_updates", True) else None,
+        "shadow_params": export.parameter_list(),
+        "collected_params": None,
+    } | export.trained("model")
+
+
+def lit_ema(export: Export) -> Any:
+    averaged, online = export.parameters(), export.online
+    # Stable Diffusion averages its child `model`. The rest of the module has no average.
+    child = {name: tensor for name, tensor in averaged.items() if name.startswith("model.")}
+    if online and child:
+        rest = averaged.keys() - child.keys()
+        if all(
+            name in online and online[name].identity == averaged[name].identity for name in rest
+        ):
+            averaged, export.listed = (
+                {k.removeprefix("model."): t for k, t in child.items()},
+                list(child),
+            )
+    dot_free = {name.replace(".", ""): tensor for name, tensor in averaged.items()}
+    counting = export.count is not None and export.settings.get("use_num_updates", True)
+    state = _scalars(
+        decay=np.float32(export.decay()), num_updates=np.int32(export.counter() if counting else -1)
+    )
+    if len(state | dot_free) < len(state) + len(averaged):
+        raise CheckpointError(
+            "Two of these weights have the same name once LitEma deletes the dots, so its layout "
+            "cannot hold them. Choose another layout."
+        )
+    state |= dot_free
+    return state if online is None else {"state_dict": online | _prefixed("model_ema", state)}
+
+
+def lightning(export: Export) -> Any:
+    return {
+        "epoch": 0,
+        "global_step": 0,
+        "pytorch-lightning_version": "2.6.0",
+        "state_dict": export.ema,
+        "averaging_state": _scalars(n_averaged=np.int64(export.counter())),
+        "callbacks": {},  # Without this key, Lightning never shows the file to its callbacks.
+        "optimizer_states": [],
+        "lr_schedulers": [],
+    } | export.trained("current_model_state")

@@ -1,0 +1,102 @@
+"""The table of families. The first that recognises a file reads it, so the specific come first."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jax_ema._errors import CheckpointError
+from jax_ema._formats import opening
+from jax_ema._layouts import builders, finders, search
+from jax_ema._layouts.copies import Copies, Found, Place
+from jax_ema._layouts.finders import fixed, marked, with_settings
+from jax_ema._layouts.tree import Tree, parse
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    """`preset` names the rule in `jax_ema.presets`; `build` makes the family an export layout."""
+
+    find: finders.Finder
+    preset: str | None = None
+    build: Callable[[builders.Export], Any] | None = None
+
+
+_lightning = fixed(
+    "state_dict",
+    "current_model_state",
+    marks=("averaging_state",),
+    count="averaging_state.n_averaged",
+)
+_mmengine = fixed(
+    "state_dict",
+    "ema_state_dict.module",
+    marks=("ema_state_dict.steps", "ema_state_dict.module"),
+    count="ema_state_dict.steps",
+)
+_timm = with_settings(
+    fixed("state_dict_ema", "state_dict"), "args", "model_ema_decay", "model_ema_warmup"
+)
+_torchvision = with_settings(
+    marked(finders.averaged_model, "model_ema.n_averaged", "args"),
+    *("args", "model_ema_decay", "model_ema_steps"),
+)
+
+FAMILIES = {
+    # These keep the average under the ordinary model key.
+    "lightning": Family(_lightning, "averaged_model", builders.lightning),
+    "mmengine": Family(_mmengine, "mmengine"),
+    "composer": Family(finders.composer),
+    "nemo": Family(finders.nemo),
+    "diffusers-folder": Family(finders.diffusers_folder, "diffusers"),
+    # These hold the state dict of an EMA class, at any location.
+    "dalle2-decoder": Family(finders.dalle2_decoder, "ema_pytorch"),
+    "dalle2-prior": Family(marked(finders.ema_pytorch, "ema.initted", "ema_model"), "ema_pytorch"),
+    "ema-pytorch": Family(finders.ema_pytorch, "ema_pytorch", builders.ema_pytorch),
+    "torchvision": Family(_torchvision, "averaged_model"),
+    "averaged-model": Family(finders.averaged_model, "averaged_model", builders.averaged_model),
+    "diffusers": Family(finders.diffusers, "diffusers", builders.diffusers),
+    "torch-ema": Family(finders.torch_ema, "torch_ema", builders.torch_ema),
+    "lit-ema": Family(finders.lit_ema, "lit_ema", builders.lit_ema),
+    # These are known by their keys or their file's name.
+    "ultralytics": Family(finders.ultralytics, "ultralytics"),
+    "timm": Family(_timm, "timm", builders.timm),
+    "basicsr": Family(fixed("params_ema", "params")),
+    "fairseq": Family(finders.fairseq),
+    "stylegan3": Family(fixed("G_ema", "G", marks=("training_set_kwargs",)), "edm"),
+    "edm2-state": Family(finders.edm2_state),
+    "edm2": Family(finders.edm2_snapshot),
+    "edm": Family(fixed("ema", marks=("loss_fn", "dataset_kwargs")), "edm"),
+    "guided-diffusion": Family(finders.guided_diffusion),
+    "accelerate": Family(finders.accelerate),
+    "dit": Family(finders.dit, build=builders.dit),
+    "generic": Family(search.spelled),
+    "plain": Family(search.only_weights, build=builders.plain),
+}
+WRITABLE = [name for name, family in FAMILIES.items() if family.build]
+
+
+def recognise(tree: Tree, layout: str | Mapping[str, str] | None) -> tuple[str, Found]:
+    """The file's family, and its copies by name."""
+    if isinstance(layout, Mapping):
+        return "custom", {"": _named_by_caller(tree, layout)}
+    if layout is not None and layout not in FAMILIES:
+        raise ValueError(f"layout must be one of {list(FAMILIES)} or a dict, not {layout!r}.")
+    sliced = tree.has("optimizer_state_dict", "zero_stage") or tree.value("zero_stage") == 3
+    if sliced or tree.path.name.startswith("zero_pp_rank_"):
+        raise CheckpointError(f"{tree.path} {opening.DEEPSPEED}")
+    for name in FAMILIES if layout is None else [layout]:
+        if found := FAMILIES[name].find(tree):
+            return name, found
+    raise search.undecided(tree, f"it does not have the {layout!r} layout")
+
+
+def _named_by_caller(tree: Tree, locations: Mapping[str, str]) -> Copies:
+    if not locations or not set(locations) <= {"ema", "online"}:
+        raise ValueError(f'A layout of your own has the keys "ema" and "online", not {locations}.')
+    at = {role: parse(location) for role, location in locations.items()}
+    for location in at.values():
+        tree.require(location)
+    copies = search.average_at(tree, at["ema"]) if "ema" in at else Copies()
+    copies.online = Place(tree, at["online"]) if "online" in at else None
+    search.keep_real_parameters(copies)
+    return copies

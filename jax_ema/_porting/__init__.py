@@ -1,0 +1,1 @@
+"""Models and runs that move between PyTorch and JAX."""

@@ -1,0 +1,1 @@
+"""Locations, ranges of bytes and safe replacement. Knows nothing of tensors."""

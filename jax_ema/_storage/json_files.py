@@ -1,0 +1,23 @@
+"""Reads the JSON that stands beside weights: shard indexes and configurations."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from jax_ema._storage import limits
+from jax_ema._storage.spans import reading
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    with reading(path):
+        limits.within(path.stat().st_size, limits.JSON_BYTES, "bytes of JSON")
+        return parse_object(path.read_bytes())
+
+
+def parse_object(text: bytes | str) -> dict[str, Any]:
+    try:
+        found = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise limits.Malformed(f"its JSON is not valid ({error})") from error
+    limits.require(isinstance(found, dict), "its JSON is not an object")
+    return dict(found)

@@ -1,0 +1,104 @@
+"""Ranges of bytes that are read only on demand."""
+
+import contextlib
+import dataclasses
+import io
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from jax_ema._errors import CheckpointError
+from jax_ema._storage.limits import Malformed, require
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Reports whatever goes wrong with a file's bytes as a `CheckpointError` that names it."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+        raise CheckpointError(f"Cannot open {path}: {error.strerror}. Check the path.") from error
+    except Exception as error:  # On damaged input, pickle, zipfile and zlib raise nearly any type.
+        cause = str(error) if isinstance(error, Malformed) else f"it is damaged ({error!r:.200})"
+        raise CheckpointError(
+            f"Cannot read {path}: {cause}. Download or save the checkpoint again."
+        ) from error
+
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Span:
+    """Part of a file. It holds no descriptor, and refuses a file that has changed since."""
+
+    path: Path
+    stamp: tuple[int, ...]
+    start: int
+    size: int
+    data: bytes | None = None  # Stands in for the file, once the bytes are in memory.
+
+    @classmethod
+    def of(cls, path: Path) -> "Span":
+        status = path.stat()
+        return cls(path.absolute(), _stamp(status), 0, status.st_size)
+
+    def holding(self, data: bytes) -> "Span":
+        return Span(self.path, self.stamp, 0, len(data), data)
+
+    def part(self, start: int, size: int) -> "Span":
+        require(start >= 0 and size >= 0 and start + size <= self.size, "it is cut short")
+        return Span(self.path, self.stamp, self.start + start, size, self.data)
+
+    def open(self) -> BinaryIO:
+        return io.BufferedReader(_Window(self))
+
+    def read(self, start: int, size: int) -> np.ndarray:
+        buffer = np.empty(size, np.uint8)
+        with self.part(start, size).open() as stream:
+            require(stream.readinto(buffer) == size, "it is cut short")  # type: ignore[attr-defined]
+        return buffer
+
+
+class _Window(io.RawIOBase):
+    """A span as a file of its own."""
+
+    def __init__(self, span: Span) -> None:
+        self._span, self._at = span, 0
+        self._file: Any = io.BytesIO(span.data or b"")
+        if span.data is None:
+            self._file = io.FileIO(span.path)
+            if _stamp(os.fstat(self._file.fileno())) != span.stamp:
+                self._file.close()
+                raise CheckpointError(
+                    f"{span.path} has changed since it was opened. Read it again."
+                )
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        position = offset + (0, self._at, self._span.size)[whence]
+        if position < 0:
+            raise OSError("seek before the start")
+        self._at = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        self._file.seek(self._span.start + self._at)
+        count: int = self._file.readinto(memoryview(buffer)[: max(0, self._span.size - self._at)])
+        self._at += count
+        return count
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()

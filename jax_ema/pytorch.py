@@ -1,0 +1,74 @@
+"""PyTorch checkpoints and models, without PyTorch.
+
+`read`, `write` and `strip_prefixes` need only NumPy. JAX and Flax are imported when a model is
+converted.
+"""
+
+from typing import TYPE_CHECKING
+
+from jax_ema._lazy import on_first_use
+
+if TYPE_CHECKING:
+    from jax_ema._layers.kinds import Link
+    from jax_ema._layers.rules import (
+        Rule,
+        flatten,
+        ignore,
+        kind,
+        rename,
+        split,
+        stack,
+        tie,
+        within,
+    )
+    from jax_ema._layers.tracing import linen_rules
+    from jax_ema._layouts.reading import Checkpoint, read
+    from jax_ema._layouts.writing import write
+    from jax_ema._porting.converting import from_flax, to_flax
+    from jax_ema._porting.resuming import resume
+    from jax_ema._weights.names import strip_prefixes
+
+__all__ = [
+    "Checkpoint",
+    "Link",
+    "Rule",
+    "flatten",
+    "from_flax",
+    "ignore",
+    "kind",
+    "linen_rules",
+    "read",
+    "rename",
+    "resume",
+    "split",
+    "stack",
+    "strip_prefixes",
+    "tie",
+    "to_flax",
+    "within",
+    "write",
+]
+
+__getattr__, __dir__ = on_first_use(
+    __name__,
+    {
+        "_porting.converting": ("from_flax", "to_flax"),
+        "_layers.kinds": ("Link",),
+        "_layers.rules": (
+            "Rule",
+            "flatten",
+            "ignore",
+            "kind",
+            "rename",
+            "split",
+            "stack",
+            "tie",
+            "within",
+        ),
+        "_layers.tracing": ("linen_rules",),
+        "_weights.names": ("strip_prefixes",),
+        "_layouts.reading": ("Checkpoint", "read"),
+        "_porting.resuming": ("resume",),
+        "_layouts.writing": ("write",),
+    },
+)
