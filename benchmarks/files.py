@@ -1,6 +1,6 @@
 """Time and memory of reading checkpoints, as whole processes, beside the usual scripts.
 
-Usage: python benchmarks/files.py [extract] [tenfold] [keys] [to_flax] [load_ema]
+Usage: python benchmarks/files.py [extract] [tenfold] [keys] [index] [merge] [to_flax] [load_ema]
 
 Files go to the temporary folder (TMPDIR); `tenfold` needs 50 GB there.
 """
@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from measure import machine, processes, table
+from measure import interleaved, machine, processes, table
 
 # The average, the weights and two Adam moments, as views of a mapped file to spare memory.
 MAKE_PT = """
@@ -67,16 +67,64 @@ def extract(folder: Path, count: int = 24) -> None:
     compare(f"{size / 4:.1f} GB out of {size:.1f} GB", scripts, 5 if count < 100 else 1)
 
 
+def index(folder: Path) -> None:
+    """A mixture of experts: 90,000 small tensors in two copies."""
+    import safetensors.torch
+    import torch
+
+    import jax_ema
+
+    names = [f"layers.{i // 750}.experts.{i % 750}.weight" for i in range(45_000)]
+    run = {copy: {name: torch.ones(2, 2) for name in names} for copy in ("model", "ema")}
+    torch.save(run, pickled := folder / "in.pt")
+    flat = {f"{copy}.{name}": tensor for copy in run for name, tensor in run[copy].items()}
+    safetensors.torch.save_file(flat, safe := folder / "in.safetensors")
+    del run, flat
+
+    def list_shapes() -> object:
+        with safetensors.safe_open(safe, "numpy") as file:
+            return [file.get_slice(name).get_shape() for name in file.keys()]  # noqa: SIM118
+
+    peers = {safe: list_shapes, pickled: lambda: torch.load(pickled, mmap=True)}
+    rows = []
+    for path, peer in peers.items():
+        cases = {"peer": peer, "ours": lambda path=path: list(jax_ema.read(path).ema())}
+        found = interleaved(cases, 3)
+        rows.append((path.suffix, found["ours"], found["peer"], found["ours"] / found["peer"]))
+    table(["Open 90,000 keys and list the average", "Seconds", "The peer's", "Ratio"], rows)
+
+
+MAKE_KEYS = """
+import torch
+model = {{f"module.b.{{i}}.w": torch.randn(16) for i in range({count})}}
+torch.save({{"model": model, "ema": model}}, "{folder}/named.pt")
+shadows = {{"decay": 0.5, "shadow_params": [t + 0.01 for t in model.values()]}}
+torch.save({{"model": model, "ema": shadows}}, "{folder}/listed.pt")
+"""
+
+
 def keys(folder: Path) -> None:
-    scripts = {}
+    lines = {
+        "convert": f"convert {folder}/named.pt {folder}/out.safetensors --force",
+        "convert, a nameless list": f"convert {folder}/listed.pt {folder}/out.safetensors --force",
+        "merge": f"merge {folder}/named.pt {folder}/named.pt -o {folder}/out.safetensors --force",
+    }
+    times = []
     for count in (10_000, 100_000):
-        python(
-            f"import torch; d = {{f'module.b.{{i}}.w': torch.ones(2) for i in range({count})}}; "
-            f"torch.save({{'model': d, 'ema': d}}, '{folder}/{count}.pt')"
-        )
-        line = f"convert {folder}/{count}.pt {folder}/out.safetensors --force"
-        scripts[f"{count:,} keys in each of two copies"] = CLI.format(line=line)
-    compare("jax-ema convert", scripts, 1)
+        python(MAKE_KEYS.format(folder=folder, count=count))
+        times.append(processes({name: CLI.format(line=line) for name, line in lines.items()}, 1))
+    rows = [(k, times[0][k][0], times[1][k][0], times[1][k][0] / times[0][k][0]) for k in lines]
+    table(["Seconds", "10,000 keys", "100,000 keys", "Ratio"], rows)
+
+
+def merge(folder: Path) -> None:
+    python(MAKE_PT.format(folder=folder, count=6))
+    line = f"merge {f'{folder}/in.pt ' * 4} -o {folder}/out.safetensors --force"
+    scripts = {"merge": CLI.format(line=line), "idle": CLI.format(line="--help") + "import numpy"}
+    (_, peak), (_, idle) = processes(scripts, 1).values()
+    table(
+        ["Added MiB of a merge of four", "In largest tensors"], [(peak - idle, (peak - idle) / 32)]
+    )
 
 
 MODEL = """
@@ -102,6 +150,10 @@ from jax_ema import pytorch
 jax.block_until_ready(pytorch.to_flax(pytorch.read("{folder}/in.pt").weights(), model))
 """
     scripts = {"torch.load, transpose, jnp.asarray": MODEL + theirs, "to_flax": MODEL + ours}
+    (folder / "my_model.py").write_text(MODEL + "make = lambda: model")
+    scripts["jax-ema convert --model"] = f"import os; os.chdir('{folder}')" + CLI.format(
+        line="convert in.pt out --model my_model:make --force"
+    )
     compare("1,152 MiB into NNX, in tensors of 32 MiB", scripts | {"imports alone": MODEL})
 
 
@@ -155,6 +207,8 @@ if __name__ == "__main__":
         "extract": extract,
         "tenfold": lambda folder: extract(folder, 240),
         "keys": keys,
+        "index": index,
+        "merge": merge,
         "to_flax": to_flax,
         "load_ema": load_ema,
     }

@@ -14,6 +14,12 @@ if TYPE_CHECKING:
     from jax_ema._core.link import Averager, averager, ema
     from jax_ema._core.readers import ema_model, ema_params, set_ema
     from jax_ema._core.state import WeightEmaState
+    from jax_ema._layouts.reading import read
+    from jax_ema._layouts.writing import write
+    from jax_ema._porting.converting import convert
+    from jax_ema._weights.distances import diff
+    from jax_ema._weights.sums import merge
+    from jax_ema._weights.weights import Weights
 
 __version__ = "0.1.0"
 
@@ -22,16 +28,22 @@ __all__ = [
     "CheckpointError",
     "EmaWarning",
     "WeightEmaState",
+    "Weights",
     "averager",
     "checkpoint",
+    "convert",
+    "diff",
     "ema",
     "ema_model",
     "ema_params",
+    "merge",
     "posthoc",
     "presets",
     "pytorch",
+    "read",
     "schedules",
     "set_ema",
+    "write",
 ]
 
 __getattr__, __dir__ = on_first_use(
@@ -40,5 +52,11 @@ __getattr__, __dir__ = on_first_use(
         "_core.link": ("Averager", "averager", "ema"),
         "_core.readers": ("ema_model", "ema_params", "set_ema"),
         "_core.state": ("WeightEmaState",),
+        "_layouts.reading": ("read",),
+        "_layouts.writing": ("write",),
+        "_porting.converting": ("convert",),
+        "_weights.distances": ("diff",),
+        "_weights.sums": ("merge",),
+        "_weights.weights": ("Weights",),
     },
 )

@@ -9,6 +9,7 @@ import os
 from typing import Any, TypeVar
 
 from jax_ema._core import paths
+from jax_ema._layouts.reading import read
 from jax_ema._orbax import averages, restoring, writing
 from jax_ema._orbax.reading import Stored
 
@@ -70,6 +71,11 @@ def load_ema(
         at: The path of a subtree, such as `"generator"`, where there are several optimizers.
     """
     stored, subtree = Stored(path, step), paths.parse(at or "")
+
+    def find_trained() -> paths.Path | None:
+        trained = read(stored.path, at=at)._pair(name).copies.online
+        return paths.parse(str(trained).removesuffix("*")) if trained else None
+
     if like is None:
-        return averages.on_device(averages.load(stored, None, name, subtree))
-    return averages.load(stored, like, name, subtree)
+        return averages.on_device(averages.load(stored, None, name, subtree, find_trained))
+    return averages.load(stored, like, name, subtree, find_trained)

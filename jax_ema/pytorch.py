@@ -6,29 +6,22 @@ converted.
 
 from typing import TYPE_CHECKING
 
+from jax_ema._layers.kinds import Link
+from jax_ema._layers.rules import Rule, flatten, ignore, kind, rename, split, stack, tie, within
+from jax_ema._layouts.checkpoints import Checkpoint
+from jax_ema._layouts.families import LAYOUTS
+from jax_ema._layouts.reading import read
+from jax_ema._layouts.writing import write_file as write
 from jax_ema._lazy import on_first_use
+from jax_ema._weights.wrappers import strip_prefixes
 
 if TYPE_CHECKING:
-    from jax_ema._layers.kinds import Link
-    from jax_ema._layers.rules import (
-        Rule,
-        flatten,
-        ignore,
-        kind,
-        rename,
-        split,
-        stack,
-        tie,
-        within,
-    )
     from jax_ema._layers.tracing import linen_rules
-    from jax_ema._layouts.reading import Checkpoint, read
-    from jax_ema._layouts.writing import write
     from jax_ema._porting.converting import from_flax, to_flax
     from jax_ema._porting.resuming import resume
-    from jax_ema._weights.names import strip_prefixes
 
 __all__ = [
+    "LAYOUTS",
     "Checkpoint",
     "Link",
     "Rule",
@@ -52,23 +45,8 @@ __all__ = [
 __getattr__, __dir__ = on_first_use(
     __name__,
     {
-        "_porting.converting": ("from_flax", "to_flax"),
-        "_layers.kinds": ("Link",),
-        "_layers.rules": (
-            "Rule",
-            "flatten",
-            "ignore",
-            "kind",
-            "rename",
-            "split",
-            "stack",
-            "tie",
-            "within",
-        ),
         "_layers.tracing": ("linen_rules",),
-        "_weights.names": ("strip_prefixes",),
-        "_layouts.reading": ("Checkpoint", "read"),
+        "_porting.converting": ("from_flax", "to_flax"),
         "_porting.resuming": ("resume",),
-        "_layouts.writing": ("write",),
     },
 )

@@ -1,10 +1,14 @@
 import importlib.util
 import os
+import shlex
+import sys
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 
 import pytest
 from hypothesis import settings
+
+from jax_ema import _cli
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -17,3 +21,21 @@ collect_ignore = ["with_torch"] if WITHOUT_TORCH else []
 def pytest_sessionstart():
     if WITHOUT_TORCH and importlib.util.find_spec("torch"):
         raise pytest.UsageError("JAX_EMA_TEST_WITHOUT_TORCH is set, but torch is installed.")
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Runs a `jax-ema` command in the test's folder, checks its status and gives its output."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(line, status=0):
+        monkeypatch.setattr(sys, "argv", ["jax-ema", *shlex.split(line)])
+        sys.modules.pop("my_model", None)
+        with pytest.raises(SystemExit) as stop:
+            _cli.main()
+        output = "".join(capsys.readouterr())
+        assert stop.value.code == status, output
+        return output
+
+    return run

@@ -3,7 +3,6 @@
 import json
 import os
 import pty
-import shlex
 import subprocess
 import sys
 
@@ -17,26 +16,16 @@ from safetensors.numpy import load_file
 from support import Net, assert_close, assert_same, nnx_step, train, weights
 
 import jax_ema
-from jax_ema import _cli, checkpoint, posthoc, pytorch
+from jax_ema import checkpoint, posthoc, pytorch
 
 EMA = {"_orig_mod.w": np.array([[3.0, 4.0]], "f4"), "_orig_mod.n": np.array(2)}
 ONLINE = {"_orig_mod.w": np.array([[3.0, 3.0]], "f4"), "_orig_mod.n": np.array(2)}
 
 
 @pytest.fixture
-def cli(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def cli(cli):
     pytorch.write("run.pt", ema=EMA, online=ONLINE, layout="ema-pytorch", count=7)
-
-    def run(line, status=0):
-        monkeypatch.setattr(sys, "argv", ["jax-ema", *shlex.split(line)])
-        with pytest.raises(SystemExit) as stop:
-            _cli.main()
-        output = "".join(capsys.readouterr())
-        assert stop.value.code == status, output
-        return output
-
-    return run
+    return cli
 
 
 def test_inspect_shows_the_file_and_a_next_command_that_works(cli):

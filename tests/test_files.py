@@ -30,7 +30,7 @@ LAYOUTS = [
 
 def state_dict(seed):
     rng = np.random.default_rng(seed)
-    shapes = {"module.a.weight": (3, 3), "module.b.weight": (3, 3), "module.step": ()}
+    shapes = {"module.q.weight": (3, 3), "module.k.weight": (3, 3), "module.step": ()}
     return {name: rng.normal(size=shape).astype("f4") for name, shape in shapes.items()}
 
 

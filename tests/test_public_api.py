@@ -1,12 +1,13 @@
 """The public names, their signatures and their docstrings.
 
-`python tests/test_public_api.py > tests/public_api.txt` records additions. Remove no line.
+`python tests/test_public_api.py` appends additions to tests/public_api.txt. Remove no line.
 """
 
 import doctest
 import importlib
 import inspect
 import pkgutil
+import re
 from pathlib import Path
 
 import pytest
@@ -27,7 +28,7 @@ def public(owner, prefix):
 
 
 PUBLIC = dict(public(jax_ema, "jax_ema"))
-MADE_BY_US = ("Checkpoint", "CheckpointError", "EmaWarning", "Rule", "Run", "Schedule")
+MADE_BY_US = ("Checkpoint", "CheckpointError", "EmaWarning", "Rule", "Run", "Schedule", "Weights")
 
 
 def surface():
@@ -47,8 +48,25 @@ def surface():
         yield " ".join(["jax-ema", name, *(flag for p in command.params for flag in p.opts)])
 
 
-def test_the_surface_is_the_pinned_one():
-    assert list(surface()) == Path(__file__).with_name("public_api.txt").read_text().splitlines()
+PINNED = Path(__file__).with_name("public_api.txt")
+
+
+def extends(line, old):
+    """Whether the line is the old one, with at most new flags or optional keywords at its end."""
+    if old.startswith("jax-ema"):
+        return re.fullmatch(re.escape(old) + r"( --[\w-]+)*", line)
+    keywords = r"(, \*)?(, \w+=[^,]*)*" if "*" in old else r"(, \*(, \w+=[^,]*)+)?"
+    return line == old or re.fullmatch(re.escape(old[:-1]) + keywords + r"\)", line)
+
+
+def test_every_pinned_call_still_works():
+    lines = list(surface())
+    pinned = PINNED.read_text().splitlines()
+    assert [old for old in pinned if not any(extends(line, old) for line in lines)] == []
+
+
+def test_the_whole_surface_is_pinned():
+    assert set(surface()) - set(PINNED.read_text().splitlines()) == set()
 
 
 def test_everything_public_has_a_docstring():
@@ -75,4 +93,5 @@ def test_an_unknown_name_is_an_attribute_error():
 
 
 if __name__ == "__main__":
-    print("\n".join(surface()))
+    pinned = PINNED.read_text().splitlines()
+    PINNED.write_text("".join(f"{line}\n" for line in dict.fromkeys([*pinned, *surface()])))

@@ -3,9 +3,9 @@
 import sys
 import warnings
 
+from jax_ema import CheckpointError, EmaWarning
 from jax_ema._cli import display
 from jax_ema._cli.commands import app
-from jax_ema._errors import EmaWarning
 
 
 def main() -> None:
@@ -17,4 +17,4 @@ def main() -> None:
             app(prog_name="jax-ema")
         except (ValueError, OSError) as error:
             display.complain("error", error)
-            sys.exit(1)
+            sys.exit(1 if isinstance(error, CheckpointError | OSError) else 2)

@@ -1,16 +1,16 @@
 """Prints to the terminal. Whatever came from a file is shown as text."""
 
 import contextlib
-import dataclasses
 import shlex
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
+from jax_ema import Weights
+from jax_ema._errors import describe, printable, printable_lines
 
-from jax_ema._errors import printable, printable_lines
-from jax_ema._weights.tensors import Tensor
+ROLES = {"ema": "the average", "online": "the trained weights", "weights": "the only weights"}
+FRAMEWORKS = {"pytorch": "PyTorch", "jax": "Flax"}
 
 
 def say(line: str = "") -> None:
@@ -46,12 +46,7 @@ def report(found: dict[str, Any]) -> None:
         types = ", ".join(f"{count} {dtype}" for dtype, count in copy["dtypes"].items())
         amount = f"{copy['values']:,} values, {size(copy['bytes'])}"
         rows.append((titles[copy["role"]] + name, f"at {copy['at']}"))
-        rows.append(
-            (
-                "",
-                f"{copy['tensors']} tensors ({types}), {amount}",
-            )
-        )
+        rows.append(("", f"{copy['tensors']} tensors ({types}), {amount}"))
         if copy["count"] is not None:
             rows.append(("", f"count {copy['count']}"))
         if copy["wrappers"]:
@@ -71,31 +66,31 @@ def command(*words: object) -> str:
     return shlex.join(map(str, ("jax-ema", *words)))
 
 
+def distances(left: Weights, right: Weights, apart: dict[str, tuple[float, float]]) -> None:
+    """Shows what `diff` found."""
+    rows = [["tensor", "type", "largest difference", "relative difference"]]
+    for name, tensor in {**left.tensors, **right.tensors, **left.tensors}.items():
+        if name in apart:
+            found = [f"{value:.3g}" for value in apart[name]]
+        elif name in left and name in right:
+            found = [f"{describe(right.tensors[name])} in B", ""]
+        else:
+            found = [f"only in {'A' if name in left else 'B'}", ""]
+        rows.append([name, describe(tensor), *found])
+    columns(rows)
+    same = sum(largest == 0 for largest, _ in apart.values())
+    say(f"{same} identical, {len(apart) - same} different, {len(rows) - 1 - len(apart)} unmatched.")
+
+
 @contextlib.contextmanager
-def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal, and nothing elsewhere. Yields the function that advances it."""
+def progress(title: str, *sets: Weights) -> Iterator[Sequence[Weights]]:
+    """The same weights, which advance a bar as they are read if there is a terminal."""
     if not sys.stderr.isatty():
-        yield lambda amount: None
+        yield sets
         return
     from rich.console import Console
     from rich.progress import Progress
 
     with Progress(console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task(title, total=total)
-        yield lambda amount: bar.advance(task, amount)
-
-
-@contextlib.contextmanager
-def watching(title: str, *state_dicts: dict[str, Tensor]) -> Iterator[list[dict[str, Tensor]]]:
-    """The same tensors, which advance a bar as they are read."""
-    total = sum(tensor.nbytes for tensors in state_dicts for tensor in tensors.values())
-    with progress(title, total) as advance:
-
-        def watched(tensor: Tensor) -> Tensor:
-            def load() -> np.ndarray:
-                advance(tensor.nbytes)
-                return tensor.load()
-
-            return dataclasses.replace(tensor, load=load)
-
-        yield [{name: watched(t) for name, t in tensors.items()} for tensors in state_dicts]
+        task = bar.add_task(title, total=sum(weights.nbytes for weights in sets))
+        yield [weights.watch(lambda size: bar.advance(task, size)) for weights in sets]

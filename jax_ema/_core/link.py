@@ -10,8 +10,8 @@ from jax.typing import DTypeLike
 
 from jax_ema._core import blend, paths, placement
 from jax_ema._core import decay as decays
+from jax_ema._core.averaging import Averaging, Leaves
 from jax_ema._core.decay import Decay
-from jax_ema._core.rule import Leaves, Rule
 from jax_ema._core.state import WeightEmaState
 
 
@@ -63,23 +63,23 @@ def ema(
         switch_every: On each such call after `start`, return updates that move the weights onto
             the average. A multiple of `every`.
     """
-    rule = _rule(decay, every, start, debias, mask, dtype, compensated, offload)
+    averaging = _averaging(decay, every, start, debias, mask, dtype, compensated, offload)
     if switch_every is not None:
         switch_every = _setting("switch_every", switch_every, 1)
-        if len(rule.schedules) > 1:
+        if len(averaging.schedules) > 1:
             raise ValueError("switch_every needs a single average to switch to; pass one decay.")
-        known = isinstance(switch_every, int) and isinstance(rule.every, int)
-        if known and switch_every % rule.every:
+        known = isinstance(switch_every, int) and isinstance(averaging.every, int)
+        if known and switch_every % averaging.every:
             raise ValueError(f"switch_every={switch_every} must be a multiple of every={every}.")
 
-    @_compiled(rule, switch_every)
+    @_compiled(averaging, switch_every)
     def step(old: Leaves, steps: Leaves, state: WeightEmaState) -> tuple[Leaves, WeightEmaState]:
         moved = {path: w for path, w in old.items() if path in steps and _is_number(w, steps[path])}
         new = old | optax.apply_updates(moved, {path: steps[path] for path in moved})
-        state = rule.advance(new, state)
+        state = averaging.advance(new, state)
         if switch_every is None:
             return {}, state
-        since = state.count - rule.start
+        since = state.count - averaging.start
         return _switched((since > 0) & (since % switch_every == 0), moved, steps, state), state
 
     def update(
@@ -90,18 +90,18 @@ def ema(
                 "jax_ema.ema averages the weights, so it needs them: "
                 "call tx.update(grads, opt_state, params)."
             )
-        old, steps = rule.checked(params, state), paths.named(updates)
+        old, steps = averaging.checked(params, state), paths.named(updates)
         # As in Equinox, a weight whose update is None stays as it is.
-        still = paths.holes(updates)
-        expected = {p: w for p, w in old.items() if paths.ancestor(p, still) is None}
+        still = set() if old.keys() <= steps.keys() else paths.left_out(params, updates)
+        expected = {path: weight for path, weight in old.items() if path not in still}
         steps = {path: steps[path] for path in old if path in steps}
         if steps.keys() != expected.keys():
             problems = paths.mismatch(expected, steps, ("the weights", "the updates"))
             raise ValueError(f"The updates must have the structure of the weights.{problems}")
         switched, state = step(old, steps, state)
-        return (paths.replaced(updates, switched) if switched else updates), state
+        return (paths.replace(updates, switched) if switched else updates), state
 
-    return optax.GradientTransformationExtraArgs(rule.init, update)
+    return optax.GradientTransformationExtraArgs(averaging.init, update)
 
 
 def averager(
@@ -125,18 +125,25 @@ def averager(
     >>> float(jax_ema.ema_params(state)["w"])
     7.0
     """
-    rule = _rule(decay, every, start, debias, mask, dtype, compensated, offload)
-    advance = _compiled(rule)(rule.advance)
+    averaging = _averaging(decay, every, start, debias, mask, dtype, compensated, offload)
+    advance = _compiled(averaging)(averaging.advance)
 
     def update(tree: Any, state: WeightEmaState) -> WeightEmaState:
-        return advance(rule.checked(tree, state), state)
+        return advance(averaging.checked(tree, state), state)
 
-    return Averager(rule.init, update)
+    return Averager(averaging.init, update)
 
 
-def _compiled(rule: Rule, *settings: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def _compiled(
+    averaging: Averaging, *settings: Any
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Makes an eager call one fused program, unless the settings belong to an outer trace."""
-    values = (rule.every, rule.start, *settings, *(s._constant for s in rule.schedules.values()))
+    values = (
+        averaging.every,
+        averaging.start,
+        *settings,
+        *(s._constant for s in averaging.schedules.values()),
+    )
     if any(isinstance(value, jax.core.Tracer) for value in values):
         return lambda function: function
     return lambda function: jax.jit(function, inline=True)
@@ -158,7 +165,7 @@ def _switched(now: jax.Array, old: Leaves, steps: Leaves, state: WeightEmaState)
     return switched
 
 
-def _rule(
+def _averaging(
     decay: Decay | Mapping[str, Decay],
     every: Any,
     start: Any,
@@ -167,11 +174,11 @@ def _rule(
     dtype: DTypeLike | None,
     compensated: bool,
     offload: bool,
-) -> Rule:
+) -> Averaging:
     for name, flag in {"debias": debias, "compensated": compensated, "offload": offload}.items():
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, not {flag!r}.")
-    return Rule(
+    return Averaging(
         schedules=decays.by_name(decay),
         every=_setting("every", every, 1),
         start=_setting("start", start, 0),

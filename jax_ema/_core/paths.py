@@ -12,20 +12,21 @@ from jax_ema._errors import differences
 Path = tuple[str, ...]
 
 
-def spelled(key_path: Sequence[Any]) -> Path:
+def spell(key_path: Sequence[Any]) -> Path:
     """A JAX key path as strings, the way Orbax stores it."""
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in key_path)
 
 
-def name_of(key_path: Sequence[Any]) -> Path:
-    return trimmed(spelled(key_path))
+def key_of(key_path: Sequence[Any]) -> Path:
+    return trim(spell(key_path))
 
 
-def trimmed(path: Path) -> Path:
-    """A leaf's name: its path without trailing `value` levels.
+def trim(path: Path) -> Path:
+    """A leaf's key: its path without trailing `value` levels.
 
     NNX Variables and Linen boxes add that level in some places and not in others. Dropping it
-    cannot merge two leaves of one tree, since a leaf has no children.
+    cannot merge two leaves of one tree, since a leaf has no children. The level may also be the
+    user's own, so a key only tells leaves apart: `covered` finds subtrees, and `labels` names.
     """
     while path[-1:] == ("value",):
         path = path[:-1]
@@ -76,16 +77,40 @@ def split_nnx(tree: Any) -> tuple[Any, Callable[[Any], Any]]:
 
 
 def named(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> dict[Path, Any]:
-    return {name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)}
+    return {key_of(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)}
 
 
-def holes(tree: Any) -> set[Path]:
-    return {path for path, leaf in named(tree, is_hole).items() if is_hole(leaf)}
+def labels(tree: Any) -> dict[Path, str]:
+    """Each leaf's dotted name, which keeps a `value` unless a Variable or a box added it."""
+
+    def is_wrapper(node: Any) -> bool:
+        return is_nnx(node, "Variable") or hasattr(node, "unbox")
+
+    return {key_of(p): ".".join(spell(p)) for p, _ in jax.tree.leaves_with_path(tree, is_wrapper)}
 
 
-def replaced(tree: Any, leaves: Mapping[Path, Any]) -> Any:
+def covered(tree: Any, marks: Any) -> dict[Path, Any]:
+    """For each leaf of the tree, the leaf or hole that `marks` has at its place or above it."""
+    places = {spell(path): mark for path, mark in jax.tree.leaves_with_path(marks, is_hole)}
+    keys = {trim(place): mark for place, mark in places.items()}
+    found = {}
+    for key_path, _ in jax.tree.leaves_with_path(tree):
+        path = spell(key_path)
+        if (above := ancestor(path, places)) is not None:
+            found[trim(path)] = places[above]
+        elif trim(path) in keys:
+            found[trim(path)] = keys[trim(path)]
+    return found
+
+
+def left_out(tree: Any, partial: Any) -> set[Path]:
+    """The tree's leaves for which `partial` has a hole."""
+    return {key for key, mark in covered(tree, partial).items() if is_hole(mark)}
+
+
+def replace(tree: Any, leaves: Mapping[Path, Any]) -> Any:
     """A copy of the tree with the named leaves exchanged."""
-    return jax.tree.map_with_path(lambda path, leaf: leaves.get(name_of(path), leaf), tree)
+    return jax.tree.map_with_path(lambda path, leaf: leaves.get(key_of(path), leaf), tree)
 
 
 def ancestor(path: Path, among: Container[Path]) -> Path | None:

@@ -66,7 +66,7 @@ def replicated(leaves: Iterable[Any]) -> Sharding | None:
     return jax.sharding.SingleDeviceSharding(*devices) if len(devices) == 1 else None
 
 
-def shaped_like(value: Any, like: Any) -> Any:
+def place_like(value: Any, like: Any) -> Any:
     """The value in a buffer of its own, with the dtype and placement of `like`."""
     if not is_array(like):
         if isinstance(value, jax.core.Tracer):

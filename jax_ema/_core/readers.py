@@ -30,7 +30,7 @@ def ema_params(state: Any, like: Any = None, *, name: str | None = None) -> Any:
     parts = states.choose(state, name)[1].values()
     if like is not None:
         return fill(like, parts)
-    return jax.tree.map(lambda leaf: jnp.copy(placement.to_device(leaf)), merged(parts))
+    return jax.tree.map(lambda leaf: jnp.copy(placement.to_device(leaf)), merge_parts(parts))
 
 
 def ema_model(state: Any, model: Tree, *, name: str | None = None) -> Tree:
@@ -52,7 +52,7 @@ def set_ema(state: Tree, tree: Any, *, count: int, name: str | None = None) -> T
     if not isinstance(count, jax.core.Tracer):
         count = decay.whole("count", count, 0)
     name, parts = states.choose(state, name)
-    values = paired(tree, parts.values(), "the new average")
+    values = pair_leaves(tree, parts.values(), "the new average")
     old = paths.named(state)
     new: dict[Path, Any] = {}
     for at, part in parts.items():
@@ -63,16 +63,16 @@ def set_ema(state: Tree, tree: Any, *, count: int, name: str | None = None) -> T
             new[*at, states.AVERAGES, name, *path] = values[path]
         for path, leaf in paths.below(old, (*at, states.RESIDUALS, name)).items():
             new[*at, states.RESIDUALS, name, *path] = np.zeros(leaf.shape, leaf.dtype)
-    new = {paths.trimmed(path): value for path, value in new.items()}
-    return paths.replaced(state, {p: placement.shaped_like(v, old[p]) for p, v in new.items()})
+    new = {paths.trim(path): value for path, value in new.items()}
+    return paths.replace(state, {p: placement.place_like(v, old[p]) for p, v in new.items()})
 
 
 def fill(
-    like: Any, parts: Collection[Any], take: Callable[[Any, Any], Any] = placement.shaped_like
+    like: Any, parts: Collection[Any], take: Callable[[Any, Any], Any] = placement.place_like
 ) -> Any:
     """A copy of `like`, with `take(averaged leaf, like's leaf)` wherever the average has a leaf."""
     like, join = paths.split_nnx(like)
-    leaves = paired(like, parts, "like")
+    leaves = pair_leaves(like, parts, "like")
     averaged = leaves_of(parts)
     empty = [p for p, leaf in leaves.items() if placement.is_abstract(leaf) and p not in averaged]
     if empty:
@@ -81,27 +81,27 @@ def fill(
             + listing("abstract", map(paths.show, empty))
         )
     new = {
-        path: take(averaged[path], leaf) if path in averaged else placement.shaped_like(leaf, leaf)
+        path: take(averaged[path], leaf) if path in averaged else placement.place_like(leaf, leaf)
         for path, leaf in leaves.items()
     }
-    return join(paths.replaced(like, new))
+    return join(paths.replace(like, new))
 
 
 def leaves_of(parts: Iterable[Any]) -> dict[Path, Any]:
     return {path: leaf for part in parts for path, leaf in paths.named(part).items()}
 
 
-def paired(tree: Any, parts: Collection[Any], side: str) -> dict[Path, Any]:
+def pair_leaves(tree: Any, parts: Collection[Any], side: str) -> dict[Path, Any]:
     """The tree's leaves. Each must be averaged or be known to have been left out."""
     leaves, averaged = paths.named(tree), leaves_of(parts)
-    left_out = set().union(*map(paths.holes, parts))
+    left_out = set().union(*(paths.left_out(tree, part) for part in parts))
     # In NNX, the optimizer's `wrt` filter leaves Variables out and keeps no trace of them.
     if paths.is_nnx(tree, "State") or paths.is_nnx(tree, "Module"):
-        left_out.add(())
+        left_out = set(leaves)
     relevant = {
         path: leaf
         for path, leaf in leaves.items()
-        if path in averaged or (placement.is_array(leaf) and paths.ancestor(path, left_out) is None)
+        if path in averaged or (placement.is_array(leaf) and path not in left_out)
     }
     problems = paths.mismatch(relevant, averaged, (side, "the average"))
     if problems:
@@ -112,7 +112,7 @@ def paired(tree: Any, parts: Collection[Any], side: str) -> dict[Path, Any]:
     return leaves
 
 
-def merged(parts: Iterable[Any]) -> Any:
+def merge_parts(parts: Iterable[Any]) -> Any:
     """One tree from disjoint parts, with None for what is left out and no optimizer wrappers."""
 
     def unwrap(node: Any) -> Any:

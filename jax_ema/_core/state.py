@@ -58,7 +58,7 @@ def find(tree: Any) -> dict[Path, Mapping[str, Any]]:
         return isinstance(node, WeightEmaState) or (isinstance(node, Mapping) and AVERAGES in node)
 
     return {
-        paths.spelled(path): node._asdict() if isinstance(node, WeightEmaState) else node
+        paths.spell(path): node._asdict() if isinstance(node, WeightEmaState) else node
         for path, node in jax.tree.leaves_with_path(tree, is_state)
         if is_state(node)
     }

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jax_ema._formats import torch_reader
-from jax_ema._formats.unpickling import Record, unpickle
+from jax_ema._formats.unpickling import Instance, unpickle
 from jax_ema._storage import limits
 from jax_ema._storage.spans import Span, reading
 from jax_ema._weights import dtypes
@@ -62,7 +62,9 @@ def _value(span: Span) -> Any:
         return torch_reader.read_zip(span)[0]
 
 
-def _tensor(name: str, entry: Record, places: dict[tuple[str, Shape], Span]) -> Tensor | Unreadable:
+def _tensor(
+    name: str, entry: Instance, places: dict[tuple[str, Shape], Span]
+) -> Tensor | Unreadable:
     properties = entry.state["properties"].state
     kind = properties["dtype"] if isinstance(properties, dict) else properties[0]
     if kind.name not in dtypes.BY_NAME:

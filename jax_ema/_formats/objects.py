@@ -1,11 +1,13 @@
-"""Turns unpickled records into plain dicts, lists, numbers and tensors."""
+"""Turns unpickled objects into plain dicts, lists, numbers and tensors."""
 
+import dataclasses
 import re
 from typing import Any
 
 import numpy as np
 
-from jax_ema._formats.unpickling import Global, Record
+from jax_ema._formats.unpickling import Global, Instance
+from jax_ema._formats.views import view
 from jax_ema._storage import limits
 from jax_ema._storage.spans import Span
 from jax_ema._weights import dtypes, tensors
@@ -47,7 +49,7 @@ class _Walk:
             if len(node) > 10_000 and all(type(x) in (int, float, str) for x in node):
                 return None  # A loss history or a sampler's order, which no layout reads.
             return [self.visit(value, depth) for value in node]
-        if not isinstance(node, Record):
+        if not isinstance(node, Instance):
             return None
         if isinstance(node.maker, Global) and node.maker.module.startswith("numpy"):
             return self._numpy(node)
@@ -69,7 +71,7 @@ class _Walk:
             found |= {f"{_key(name)}.{key}": value for key, value in entries.items()}
         return {name: value for name, value in found.items() if value is not None}
 
-    def _numpy(self, node: Record) -> Any:
+    def _numpy(self, node: Instance) -> Any:
         if node.name == "scalar":
             (kind, data), shape, fortran = node.args, (), False
         elif node.name == "_reconstruct":
@@ -84,8 +86,9 @@ class _Walk:
         if dtype.name not in dtypes.BY_NAME:
             return None
         span = as_span(data, self.file)
-        tensor = tensors.view(lambda: span, span.size, dtype, shape[::-1] if fortran else shape)
-        tensor = tensors.mapped(tensor, np.ndarray.byteswap) if kind.state[1] == ">" else tensor
+        tensor = view(span, dtype, shape[::-1] if fortran else shape)
+        tensor = dataclasses.replace(tensor, identity=object())  # Equal bytes are no tie.
+        tensor = tensors.apply(np.ndarray.byteswap, tensor) if kind.state[1] == ">" else tensor
         if node.name == "scalar":
             return tensor.load().item()
         return Tensor(dtype, shape, lambda: tensor.load().T.copy()) if fortran else tensor
@@ -98,12 +101,12 @@ def as_span(data: Any, file: Span) -> Span:
     return file.holding(data.encode("latin1") if isinstance(data, str) else data)
 
 
-def _attributes(node: Record) -> dict[Any, Any]:
+def _attributes(node: Instance) -> dict[Any, Any]:
     state = node.state
     if node.name == "_reconstruct_persistent_obj":  # NVlabs' networks carry their state here.
         state = getattr(node.args[0], "entries", node.args[0])["state"]
     state = state[0] if isinstance(state, tuple) and state else state
-    state = state.entries if isinstance(state, Record) else state
+    state = state.entries if isinstance(state, Instance) else state
     return state if isinstance(state, dict) else {}
 
 

@@ -1,6 +1,5 @@
 """Recognises a file or folder by its content, and opens it."""
 
-import dataclasses
 import functools
 import re
 from pathlib import Path, PureWindowsPath
@@ -8,7 +7,8 @@ from typing import Any
 
 from jax_ema._errors import CheckpointError, listing
 from jax_ema._formats import dcp, safetensors_format, torch_reader
-from jax_ema._storage import json_files, limits
+from jax_ema._formats.contents import NO_ORDER, Contents
+from jax_ema._storage import folders, json_files, limits
 from jax_ema._storage.spans import Span, reading
 
 INDEX_SUFFIX = ".index.json"
@@ -37,25 +37,14 @@ _MORE_MODELS = re.compile(r"(?:pytorch_)?(model_\d+)\.(safetensors|bin)")
 _WEIGHT_FILE = re.compile(r"[^.].*\.(pt|pth|ckpt|bin|pkl|tar|safetensors)(\.index\.json)?")
 
 
-@dataclasses.dataclass
-class Contents:
-    """What a file or folder holds.
+def open_location(location: folders.Location, step: int | None) -> Contents:
+    if folders.is_orbax(location):
+        from jax_ema._formats import orbax_format
 
-    Attributes:
-        root: Nested dicts and lists of tensors, numbers and strings.
-        path: The file or folder that was read.
-        container: The kind of file, for display.
-        unordered: The top-level keys whose tensors are not in the model's order; "" for all.
-        note: What `write` recorded, if it wrote the file.
-        aliases: safetensors metadata, where `save_model` maps a dropped tied name to its twin.
-    """
-
-    root: Any
-    path: Path
-    container: str
-    unordered: set[str] = dataclasses.field(default_factory=set)
-    note: dict[str, Any] = dataclasses.field(default_factory=dict)
-    aliases: dict[str, str] = dataclasses.field(default_factory=dict)
+        return orbax_format.read(location, step)
+    if step is not None:
+        raise CheckpointError(f"{location} is not a folder of Orbax steps. Omit step= (--step).")
+    return open_path(Path(location).expanduser())
 
 
 def open_path(path: Path) -> Contents:
@@ -80,10 +69,14 @@ def _open_file(path: Path, may_be_index: bool = True) -> Contents:
         if head[8:9] == b"{" and not any(head[4:8]):
             root, aliases, text = safetensors_format.read(file)
             note = json_files.parse_object(text or "{}")
-            return Contents(root, path, "safetensors", set() if note else {""}, note, aliases)
+            return Contents(
+                root, path, "safetensors", None, frozenset() if note else NO_ORDER, note, aliases
+            )
         if head[:4] == b"PK\3\4":
             root, data = torch_reader.read_zip(file)
-            return Contents(root, path, "torch.save", note=json_files.parse_object(data or "{}"))
+            return Contents(
+                root, path, "torch.save", "pytorch", note=json_files.parse_object(data or "{}")
+            )
         for start, cause in _IMPOSTORS.items():
             if re.match(start, head):
                 raise CheckpointError(f"{path} {cause}.")
@@ -133,7 +126,8 @@ def _open_index(path: Path) -> Contents:
     for shard in shards.values():
         root |= {key: value for key, value in shard.root.items() if key not in root}
     aliases = {key: twin for shard in shards.values() for key, twin in shard.aliases.items()}
-    return Contents(root, path, f"sharded {first.container}", {""}, first.note, aliases)
+    kind, unordered = f"sharded {first.container}", frozenset() if first.note else NO_ORDER
+    return Contents(root, path, kind, first.framework, unordered, first.note, aliases)
 
 
 def _model_file(folder: Path) -> Path | None:
@@ -143,7 +137,7 @@ def _model_file(folder: Path) -> Path | None:
 def _open_folder(folder: Path) -> Contents:
     if (folder / dcp.INDEX).is_file():
         root = dcp.read(folder, functools.partial(_shard, folder / dcp.INDEX))
-        return Contents(root, folder, "torch.distributed.checkpoint", {""})
+        return Contents(root, folder, "torch.distributed.checkpoint", "pytorch", NO_ORDER)
     children = sorted(folder.iterdir())
     _refuse_other_kinds(folder, children)
     members = {"model": file} if (file := _model_file(folder)) else {}
@@ -165,8 +159,10 @@ def _open_folder(folder: Path) -> Contents:
             + listing("it holds", [child.name for child in files or children][:50])
         )
     opened = {name: open_path(file) for name, file in members.items()}
-    unordered = {name for name, contents in opened.items() if contents.unordered}
-    return Contents({name: c.root for name, c in opened.items()}, folder, "folder", unordered)
+    unordered = frozenset(
+        name for name, contents in opened.items() if contents.unordered or contents.note
+    )
+    return Contents({k: c.root for k, c in opened.items()}, folder, "folder", None, unordered)
 
 
 def _refuse_other_kinds(folder: Path, children: list[Path]) -> None:
@@ -176,10 +172,6 @@ def _refuse_other_kinds(folder: Path, children: list[Path]) -> None:
     if any(name.endswith(".distcp") for name in names):
         raise CheckpointError(
             f"{folder} lacks {dcp.INDEX}, the hidden index of its .distcp files. Copy that too."
-        )
-    if names & {"_CHECKPOINT_METADATA", "_METADATA"} or any(folder.glob("*/_CHECKPOINT_METADATA")):
-        raise CheckpointError(
-            f"{folder} is an Orbax checkpoint. Open it with jax_ema.checkpoint.load_ema or restore."
         )
 
 

@@ -6,11 +6,12 @@ has no float8, holds a whole file in memory to write it, and scrambles transpose
 
 import json
 from collections.abc import Mapping
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import safetensors
 
 from jax_ema._errors import CheckpointError, printable
+from jax_ema._formats.views import View
 from jax_ema._storage import json_files, limits
 from jax_ema._storage.spans import Span
 from jax_ema._weights import dtypes, tensors
@@ -31,13 +32,13 @@ def read(file: Span) -> tuple[dict[str, Tensor | Unreadable], dict[str, str], st
     header = json_files.parse_object(file.read(8, length).tobytes())
     metadata = header.pop("__metadata__", None) or {}
 
-    def tensor(dtype: str, shape: list[int], data_offsets: list[int]) -> Tensor | Unreadable:
-        if dtype not in _BY_CODE:
-            return Unreadable(f"its element type, {dtype}, has no NumPy equivalent")
-        span = file.part(8 + length + data_offsets[0], data_offsets[1] - data_offsets[0])
-        return tensors.view(lambda: span, span.size, _BY_CODE[dtype], tuple(shape))
+    def tensor(entry: dict[str, Any]) -> Tensor | Unreadable:
+        dtype, start = _BY_CODE.get(entry["dtype"]), 8 + length + entry["data_offsets"][0]
+        if dtype is None:
+            return Unreadable(f"its element type, {entry['dtype']}, has no NumPy equivalent")
+        return View(file, start, dtype, tuple(entry["shape"])).tensor(object())
 
-    found = {name: tensor(e["dtype"], e["shape"], e["data_offsets"]) for name, e in header.items()}
+    found = {name: tensor(entry) for name, entry in header.items()}
     note = metadata.pop(_NOTE_KEY, None)
     return found, metadata, note
 
@@ -61,5 +62,6 @@ def write(stream: BinaryIO, entries: Mapping[str, Tensor], note: str) -> None:
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     stream.write(len(text).to_bytes(8, "little") + text)
-    for data in tensors.streamed(entries[name] for name in order):
+    for data in tensors.stream(entries[name] for name in order):
         stream.write(data)
+        del data  # Before the next is read.

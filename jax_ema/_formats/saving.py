@@ -1,25 +1,20 @@
-"""Writes files so that a failure leaves what was there before."""
+"""Saves tensors as one PyTorch or safetensors file, or as shards."""
 
-import contextlib
-import io
 import json
-import os
 import re
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-from jax_ema._errors import CheckpointError
 from jax_ema._formats import safetensors_format, torch_writer
 from jax_ema._formats.opening import INDEX_SUFFIX
+from jax_ema._storage.replacing import Writer, replace_files
 from jax_ema._weights.tensors import Tensor
-
-Writer = Callable[[BinaryIO], object]
 
 
 def save_torch(path: Path, root: Any, note: dict[str, Any]) -> None:
-    _replace({path: lambda stream: torch_writer.write(stream, root, json.dumps(note))})
+    replace_files({path: lambda stream: torch_writer.write(stream, root, json.dumps(note))})
 
 
 def save_safetensors(
@@ -51,7 +46,7 @@ def save_safetensors(
         files[path.with_name(path.name + INDEX_SUFFIX)] = lambda stream: stream.write(
             index.encode()
         )
-    _replace(files)
+    replace_files(files)
     for stale in set(existing(path)) - set(files):
         stale.unlink()
 
@@ -62,36 +57,3 @@ def existing(path: Path) -> list[Path]:
     pattern = re.compile(rf"{stem}({suffix}|-\d{{5}}-of-\d{{5}}{suffix}|{suffix}\.index\.json)")
     siblings = path.parent.iterdir() if path.parent.is_dir() else ()
     return [path.with_name(file.name) for file in siblings if pattern.fullmatch(file.name)]
-
-
-class _Draft(io.BufferedWriter):
-    """Sends large writes on to the disk at once, so that the final fsync has little to wait for."""
-
-    def write(self, data: Any, /) -> int:
-        count = super().write(data)
-        if count > 2**22 and hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        return count
-
-
-def _replace(files: Mapping[Path, Writer]) -> None:
-    """Writes every file beside its destination, and only then moves them into place."""
-    drafts = {path: path.with_name(f".{uuid.uuid4().hex}.partial") for path in files}
-    try:
-        for path, write in files.items():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with _Draft(io.FileIO(drafts[path], "x")) as stream:
-                write(stream)
-                stream.flush()
-                os.fsync(stream.fileno())
-        for path, draft in drafts.items():
-            draft.replace(path)
-    except OSError as error:
-        raise CheckpointError(
-            f"Writing {path} failed, and what was there is unchanged: {error.strerror}. "
-            "Check the path, the permissions and the free space."
-        ) from error
-    finally:
-        for draft in drafts.values():
-            with contextlib.suppress(OSError):
-                draft.unlink()

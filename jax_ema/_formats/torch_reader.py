@@ -6,16 +6,17 @@ import zipfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from jax_ema._formats import objects
-from jax_ema._formats.unpickling import Global, Record, unpickle
+from jax_ema._formats.unpickling import Global, Instance, unpickle
+from jax_ema._formats.views import view
 from jax_ema._storage import limits
 from jax_ema._storage.spans import Span
 from jax_ema._weights import dtypes, tensors
-from jax_ema._weights.tensors import Storage, Tensor, Unreadable
+from jax_ema._weights.tensors import Tensor, Unreadable
 
 NOTE_FILE = "jax_ema.json"
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -32,13 +33,15 @@ class _TypedStorage:
     source: Any = None
     swapped: bool = False
 
-    def bytes(self) -> Storage:
-        found: Storage = self.source
-        return found
+    @property
+    def path(self) -> Path:
+        return self.source.path
+
+    def read(self, start: int, size: int) -> np.ndarray:
+        return self.source.read(start, size)
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class _Member:
+class _Member(NamedTuple):
     """One record of a zip file."""
 
     archive: Span
@@ -153,16 +156,16 @@ def _tensor(
 ) -> Tensor | Unreadable:
     if dtype is None:
         return Unreadable("its element type has no NumPy equivalent")
-    tensor = tensors.view(
-        storage.bytes, storage.size, dtype, tuple(shape), offset, tuple(strides), storage
-    )
+    tensor = view(storage, dtype, tuple(shape), offset, tuple(strides))
+    if not (flags or storage.swapped):
+        return tensor
     flags = flags if isinstance(flags, dict) else {}
     for applies, function in (
         (storage.swapped, np.ndarray.byteswap),
         (flags.get("conj"), np.conjugate),
         (flags.get("neg"), np.negative),
     ):
-        tensor = tensors.mapped(tensor, function) if applies else tensor
+        tensor = tensors.apply(function, tensor) if applies else tensor
     return tensor
 
 
@@ -177,7 +180,7 @@ def _tensor_v3(storage: _TypedStorage, offset: int, shape: Any, strides: Any, *r
 
 def _subclass(maker: Global, kind: Any, args: Any, state: Any) -> Any:
     known = _MAKERS.get(str(maker)) if isinstance(maker, Global) else None
-    return known(*args) if known else Record(maker, ())
+    return known(*args) if known else Instance(maker, ())
 
 
 def _first(value: Any, *rest: Any) -> Any:

@@ -7,6 +7,7 @@ import zipfile
 from collections.abc import Hashable, Iterator
 from typing import Any, BinaryIO
 
+from jax_ema._formats import views
 from jax_ema._formats.torch_reader import NOTE_FILE
 from jax_ema._weights import dtypes, tensors
 from jax_ema._weights.tensors import Tensor
@@ -31,8 +32,9 @@ def write(stream: BinaryIO, root: Any, note: str) -> None:
 
         add("data.pkl", pickled)
         add("byteorder", b"little")
-        for key, data in enumerate(tensors.streamed(tensor for _, tensor in storages.values())):
-            add(f"data/{key}", data)
+        records = tensors.stream(tensor for _, tensor in storages.values())
+        for key in range(len(storages)):
+            add(f"data/{key}", next(records))
         add("version", b"3\n")
         add(NOTE_FILE, note.encode())
 
@@ -65,7 +67,7 @@ def _tensor(tensor: Tensor, key: int) -> bytes:
         storage + pickle.BINPERSID,
         _atom(0),
         _tuple(*map(_atom, tensor.shape)),
-        _tuple(*map(_atom, tensors.contiguous(tensor.shape))),
+        _tuple(*map(_atom, views.row_major(tensor.shape))),
         _atom(False),
         _global("collections", "OrderedDict") + _tuple() + pickle.REDUCE,
         b"" if typed else _global("torch", tensor.dtype.name),

@@ -23,7 +23,7 @@ class Global:
 
 
 @dataclasses.dataclass(eq=False, repr=False, slots=True)
-class Record:
+class Instance:
     """An object of an unknown class: what it would have been made from, and given."""
 
     maker: Any
@@ -48,7 +48,7 @@ def unpickle(
 ) -> Any:
     """Reads one pickle from the stream over `span`.
 
-    A call of a name in `makers` goes to that function, and any other gives a `Record`. Long byte
+    A call of a name in `makers` goes to that function, and any other gives a `Instance`. Long byte
     strings are left in the file, as `Span`s.
     """
     return _Machine(span, stream, makers, persistent).run()
@@ -103,7 +103,7 @@ class _Machine(pickle._Unpickler):
     def _instantiate(self, maker: Any, args: Any) -> None:
         limits.require(type(args) in (tuple, list), "its pickle is damaged")
         known = self.makers.get(str(maker)) if isinstance(maker, Global) else None
-        self.append(known(*args) if known else Record(maker, tuple(args)))
+        self.append(known(*args) if known else Instance(maker, tuple(args)))
 
     def _call(self) -> None:
         args = self.stack.pop()
@@ -115,7 +115,7 @@ class _Machine(pickle._Unpickler):
 
     def _build(self) -> None:
         state = self.stack.pop()
-        if isinstance(self.stack[-1], Record):
+        if isinstance(self.stack[-1], Instance):
             self.stack[-1].state = state
 
     def _marked(self) -> list[Any]:
@@ -124,7 +124,7 @@ class _Machine(pickle._Unpickler):
 
     def _store(self, items: list[Any]) -> None:
         target = self.stack[-1]
-        target = target.entries if isinstance(target, Record) else target
+        target = target.entries if isinstance(target, Instance) else target
         limits.require(type(target) is dict, "its pickle is damaged")
         target.update(zip(map(_key, items[::2]), items[1::2], strict=True))
 

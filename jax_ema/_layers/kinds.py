@@ -133,7 +133,7 @@ _BATCH_COUNT = Link("num_batches_tracked", (), lambda count: (), lambda: np.zero
 
 
 def norm(shapes: Shapes) -> Iterator[Link]:
-    yield Link("weight", "scale")
+    yield from (Link("weight", "scale"), Link("bias", "bias"))
     if "mean" in shapes and "var" in shapes:
         yield from (Link("running_mean", "mean"), Link("running_var", "var"), _BATCH_COUNT)
 
@@ -255,9 +255,8 @@ def equinox_conv(shapes: Shapes, transposed_groups: int | None = None) -> Iterat
         grouped = weight.reshape(transposed_groups or 1, -1, *weight.shape[1:]).swapaxes(1, 2)
         return _flipped(grouped.reshape(-1, *grouped.shape[2:]))
 
+    yield Link("weight", "weight", *[regroup if transposed_groups else _same] * 2)
     yield Link("bias", "bias", lambda b: b.reshape(shapes["bias"]), np.ravel)
-    if transposed_groups:
-        yield Link("weight", "weight", regroup, regroup)
 
 
 def equinox_attention(shapes: Shapes) -> Iterator[Link]:

@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import dis
+import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -27,7 +29,7 @@ class Leaf:
     value: Any
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Model:
     """`leaves` and `modules` are by place: the attributes that lead there, without collections."""
 
@@ -36,16 +38,18 @@ class Model:
     leaves: dict[Path, Leaf]
     modules: dict[Path, Any]
 
-    def with_values(self, values: Mapping[Path, Any]) -> Any:
-        """A new model. The leaves that have no new value are copied."""
-        weights = {leaf.key for leaf in self.leaves.values()}
-        new = dict(values)
+    def values(self) -> dict[Path, Any]:
+        return {leaf.key: leaf.value for leaf in self.leaves.values()}
+
+    def tree_with(self, values: Mapping[Path, Any]) -> Any:
+        """A new tree. The leaves that have no new value are copied."""
+        weights, new = self.values(), dict(values)
         for index, (key, leaf) in enumerate(paths.named(self.tree).items()):
             if key in new or (placement.is_abstract(leaf) and key in weights):
                 continue
             old = _blank(leaf, index) if placement.is_abstract(leaf) else leaf
-            new[key] = placement.shaped_like(old, leaf)
-        return self.rebuild(paths.replaced(self.tree, new))
+            new[key] = placement.place_like(old, leaf)
+        return paths.replace(self.tree, new)
 
     def torch_spellings(self) -> dict[Path, str]:
         """PyTorch's likely spelling for the last segment of each place that it spells otherwise."""
@@ -78,7 +82,7 @@ def _blank(leaf: Any, seed: int) -> jax.Array:
     return jax.random.split(jax.random.key(seed, dtype=leaf.dtype), leaf.shape)
 
 
-def describe(like: Any) -> Model:
+def survey(like: Any) -> Model:
     if isinstance(like, nnx.Module):
         model = _nnx(like)
     elif _is_equinox(like, "Module") or (type(like) is tuple and _is_equinox(like[0], "Module")):
@@ -90,8 +94,8 @@ def describe(like: Any) -> Model:
             f"Expected an NNX or Equinox model, or Linen variables, not {type(like).__name__}. "
             "For a Linen module, pass module.init(...) or jax.eval_shape(module.init, ...)."
         )
-    model.leaves = {p: leaf for p, leaf in model.leaves.items() if _is_weight(leaf.value)}
-    return model
+    weights = {place: leaf for place, leaf in model.leaves.items() if _is_weight(leaf.value)}
+    return dataclasses.replace(model, leaves=weights)
 
 
 def _is_weight(value: Any) -> bool:
@@ -102,13 +106,34 @@ def _is_equinox(node: Any, name: str, module: str = "equinox") -> bool:
     return isinstance(node, getattr(sys.modules.get(module), name, ()))
 
 
+def _is_leaf(node: Any) -> bool:
+    return isinstance(node, nnx.Variable | meta.AxisMetadata) or placement.is_array(node)
+
+
 def _walk(node: Any, place: Path, swap: Callable[[Any], Any]) -> Iterator[tuple[Path, Any]]:
     """Every node of a pytree. `swap` may exchange one before it is entered."""
     node = swap(node)
     yield place, node
-    if not isinstance(node, nnx.Variable | meta.AxisMetadata):
-        for key, child in jax.tree.leaves_with_path(node, lambda other: other is not node):
-            yield from _walk(child, (*place, *paths.spelled(key)), swap) if key else ()
+    if not _is_leaf(node):
+        children = jax.tree.leaves_with_path(node, lambda other: other is not node)
+        ranks = {str(key): rank for rank, key in enumerate(_definition_order(node))}
+        named = [(paths.spell(key), child) for key, child in children if key]
+        for key, child in sorted(named, key=lambda item: ranks.get(item[0][0], len(ranks))):
+            yield from _walk(child, (*place, *key), swap)
+
+
+def _definition_order(node: Any) -> list[Any]:
+    """JAX sorts a node's keys. So does an NNX copy, and then only `__init__` has their order."""
+    if not isinstance(node, nnx.Module):
+        return list(node) if isinstance(node, Mapping) else []
+    names = [name for name in vars(node) if not str(name).startswith("_")]
+    if names != sorted(names, key=str):
+        return names
+    inits = (vars(cls).get("__init__") for cls in reversed(type(node).__mro__))
+    code = (
+        dis.get_instructions(inspect.unwrap(init)) for init in inits if inspect.isfunction(init)
+    )
+    return list(dict.fromkeys(op.argval for ops in code for op in ops if op.opname == "STORE_ATTR"))
 
 
 def _nnx(model: nnx.Module) -> Model:
@@ -119,17 +144,17 @@ def _nnx(model: nnx.Module) -> Model:
     values = paths.named(state)
     leaves, modules = {}, {}
     for place, node in _walk(model, (), lambda node: node):
-        key = keys.get(id(node)) if isinstance(node, nnx.Variable) else paths.trimmed(place)
+        key = keys.get(id(node)) if isinstance(node, nnx.Variable) else paths.trim(place)
         if isinstance(node, nnx.Module):
             modules[place] = node
-        elif key in values and not isinstance(node, _RUN_VARIABLES):
+        elif key in values and _is_leaf(node) and not isinstance(node, _RUN_VARIABLES):
             leaves[place] = Leaf(key, values[key])
     return Model(state, lambda tree: nnx.merge(graph, tree), leaves, modules)
 
 
 def _equinox(like: Any) -> Model:
     """`like` is a model, or the pair of a model and its `State`."""
-    marked = jax.tree.map_with_path(lambda path, x: Leaf(paths.name_of(path), x), like)
+    marked = jax.tree.map_with_path(lambda path, x: Leaf(paths.key_of(path), x), like)
     model, state = marked if type(like) is tuple else (marked, None)
 
     def swap(node: Any) -> Any:
@@ -158,11 +183,11 @@ def _variables(variables: Mapping[str, Any]) -> Model:
     values, leaves = paths.named(variables), {}
     depth = int(has_collections(variables))
     for place, node in _walk(variables, (), lambda node: node):
-        key = paths.trimmed(place)
+        key = paths.trim(place)
         skipped = isinstance(node, _RUN_VARIABLES) or (
             depth and key[:1] and key[0] in _RUN_COLLECTIONS
         )
-        if key in values and not isinstance(node, Mapping) and not skipped:
+        if key in values and _is_leaf(node) and not skipped:
             if place[depth:] in leaves:
                 raise ValueError(
                     f"Two collections both have {paths.show(place[depth:])}. Rename one."

@@ -1,114 +1,107 @@
-"""Carries out a plan, one tensor at a time."""
+"""Carries out a plan in either direction. Each result is worked out when it is read."""
 
-from collections.abc import Container, Iterator, Mapping
+import collections
+import functools
+from collections.abc import Mapping
 
 import numpy as np
 
 from jax_ema._core import placement
+from jax_ema._core.paths import Path
 from jax_ema._errors import CheckpointError
-from jax_ema._layers import derived
 from jax_ema._layers.models import Leaf
-from jax_ema._layers.plan import Plan
+from jax_ema._layers.plan import Plan, Step, complete
 from jax_ema._layers.units import at_layer, several
-from jax_ema._weights import tensors
-from jax_ema._weights.tensors import Tensor
+from jax_ema._weights.tensors import Tensor, Tensors
 
 
-def imported(
-    plan: Plan, torch: Mapping[str, Tensor], keys: Container[tuple[str, ...]] | None = None
-) -> Iterator[tuple[Leaf, np.ndarray]]:
-    """Each leaf (or each of `keys`) with its value, in Flax's axis order."""
-    source = derived.completed(torch, plan.ties, plan.norms)
-    first: dict[object, str] = {}
-    for unit, blocks in plan.steps:
-        if not any(keys is None or leaf.key in keys for leaf in unit.leaves):
-            continue
-        for slot in blocks[0]:
-            shared = first.setdefault((unit.leaves[0].key, blocks[0].index(slot)), slot.name)
-            for twin in (
-                shared,
-                *(b for a, b in plan.ties if a == slot.name and b not in plan.shapes),
-            ):
-                _require_equal(source, slot.name, twin)
-        with at_layer(unit.layer):
-            results = [
-                several(unit.link.to_flax(*(source[s.name].load()[s.index] for s in block)))
-                for block in blocks
-            ]
-            for leaf, values in zip(unit.leaves, zip(*results, strict=True), strict=True):
-                value = np.asarray(values[0]) if unit.axis is None else np.stack(values, unit.axis)
-                if value.shape != leaf.value.shape:
-                    raise CheckpointError(
-                        f"its link's to_flax gave the shape {list(value.shape)} for a leaf of "
-                        f"{list(leaf.value.shape)}. It must be the reverse of to_torch."
-                    )
-                yield leaf, value
+def to_leaves(plan: Plan, torch: Mapping[str, Tensor]) -> dict[Path, Tensor]:
+    """Each leaf's value in Flax's axis order. It is yet to be cast to the leaf's type."""
+    source, uses = complete(torch, plan.ties), collections.defaultdict(list)
+    for step in plan.steps:
+        for position, leaf in enumerate(step.unit.leaves):
+            uses[leaf.key].append((step, position))
+
+    def load(key: Path) -> np.ndarray:
+        (step, position), *others = uses[key]
+        for other, _ in others:
+            for slot, twin in zip(step.slots, other.slots, strict=False):
+                _require_equal(source, slot.name, twin.name)
+        names = {slot.name for slot in step.slots}
+        for a, b in plan.ties:
+            if a in names and b not in plan.shapes:
+                _require_equal(source, a, b)
+        with at_layer(step.unit.layer):
+            return _import(step, position, source)
+
+    leaves = {key: step.unit.leaves[position].value for key, ((step, position), *_) in uses.items()}
+    return {
+        key: Tensor(x.dtype, tuple(x.shape), functools.partial(load, key))
+        for key, x in leaves.items()
+    }
 
 
-def _require_equal(source: Mapping[str, Tensor], a: str, b: str) -> None:
-    if source[a].identity != source[b].identity and not np.array_equal(
-        source[a].load(), source[b].load()
-    ):
+def _import(step: Step, position: int, source: Tensors) -> np.ndarray:
+    unit, leaf = step.unit, step.unit.leaves[position]
+    inputs = ([source[slot.name].load()[slot.index] for slot in block] for block in step.blocks)
+    values = [several(unit.link.to_flax(*arrays))[position] for arrays in inputs]
+    value = np.asarray(values[0]) if unit.axis is None else np.stack(values, unit.axis)
+    if value.shape != leaf.value.shape:
+        raise CheckpointError(
+            f"its link's to_flax gave the shape {list(value.shape)} for a leaf of "
+            f"{list(leaf.value.shape)}. It must be the reverse of to_torch."
+        )
+    return value
+
+
+def _require_equal(source: Tensors, a: str, b: str) -> None:
+    if not source[a].equals(source[b]):
         raise CheckpointError(
             f"{a!r} and {b!r} are one weight in the model, but differ in the state dict. "
             "Untie them, or ignore(...) one."
         )
 
 
-def exported(plan: Plan, like: Mapping[str, Tensor] | None) -> dict[str, np.ndarray]:
-    """The state dict. The names of a tied weight get the same array."""
-    out: dict[str, np.ndarray] = {}
-    made: dict[object, np.ndarray] = {}
-    for unit, blocks in plan.steps:
-        if like is not None and not unit.leaves:
-            continue
-        arrays = [np.asarray(_real(leaf)) for leaf in unit.leaves]
-        for index, block in enumerate(blocks):
-            pieces = arrays if unit.axis is None else [a.take(index, unit.axis) for a in arrays]
-            values = map(np.asarray, several(unit.link.to_torch(*pieces)))
-            for position, (slot, value) in enumerate(zip(block, values, strict=True)):
-                if slot.name not in out:
-                    out[slot.name] = np.empty(plan.shapes[slot.name], value.dtype)
-                out[slot.name][slot.index] = value
-                if unit.leaves and slot.part is None:
-                    twin = made.setdefault((unit.leaves[0].key, index, position), out[slot.name])
-                    if twin is not out[slot.name] and np.array_equal(twin, value):
-                        out[slot.name] = twin
+def to_state_dict(plan: Plan) -> Tensors:
+    """The state dict, step by step. The names of a tied weight get the same tensor."""
+    parts = collections.defaultdict(list)
+    for number, step in enumerate(plan.steps):
+        for block, slots in enumerate(step.blocks):
+            for position, slot in enumerate(slots):
+                parts[slot.name].append((slot, number, block, position))
+
+    @functools.lru_cache(1)  # A stack serves one name for each of its blocks.
+    def arrays_of(number: int) -> list[np.ndarray]:
+        return [_fetch(leaf) for leaf in plan.steps[number].unit.leaves]
+
+    def load(name: str) -> np.ndarray:
+        whole = np.empty(plan.shapes[name], parts[name][0][0].dtype)
+        for slot, number, block, position in parts[name]:
+            unit, arrays = plan.steps[number].unit, arrays_of(number)
+            arrays = arrays if unit.axis is None else [a.take(block, unit.axis) for a in arrays]
+            whole[slot.index] = several(unit.link.to_torch(*arrays))[position]
+        return whole
+
+    found: Tensors = {}
+    firsts: dict[object, Tensor] = {}
+    for name, ((slot, number, *place), *_) in parts.items():
+        found[name] = Tensor(slot.dtype, plan.shapes[name], functools.partial(load, name))
+        if keys := [leaf.key for leaf in plan.steps[number].unit.leaves]:
+            first = firsts.setdefault((*keys, *place), found[name])
+            found[name] = first if first.equals(found[name]) else found[name]
     for a, b in plan.ties * 2:
-        if a in out:
-            out.setdefault(b, out[a])
-    return out if like is None else _as_in(like, out, plan)
+        if a in found:
+            found.setdefault(b, found[a])
+    return found
 
 
-def _real(leaf: Leaf) -> object:
+def _fetch(leaf: Leaf) -> np.ndarray:
+    if isinstance(leaf.value, Tensor):
+        return leaf.value.load()
     if placement.is_abstract(leaf.value):
         raise TypeError(f"{'.'.join(leaf.key)} is abstract. from_flax needs a model with values.")
     if getattr(leaf.value, "is_fully_addressable", True):
-        return leaf.value
+        return np.asarray(leaf.value)
     from jax.experimental import multihost_utils
 
-    return multihost_utils.process_allgather(leaf.value, tiled=True)
-
-
-def _as_in(
-    like: Mapping[str, Tensor], out: dict[str, np.ndarray], plan: Plan
-) -> dict[str, np.ndarray]:
-    for weight, (length, direction) in plan.norms.items():
-        if weight in out:
-            out[length], out[direction] = (
-                derived.length_of(out[weight], like[length].shape),
-                out[weight],
-            )
-    # A name that PyTorch ties to an exported one must not keep its old value.
-    twins: dict[object, np.ndarray] = {}
-    for name in filter(out.__contains__, like):
-        value = tensors.cast(name, out[name], like[name].dtype)
-        twin = twins.setdefault(like[name].identity, value)
-        if twin is not value and not np.array_equal(twin, value, equal_nan=True):
-            twins[name] = value
-    return {
-        name: twins[key]
-        if (key := name if name in twins else t.identity) in twins
-        else np.array(t.load())
-        for name, t in like.items()
-    }
+    return np.asarray(multihost_utils.process_allgather(leaf.value, tiled=True))

@@ -17,7 +17,7 @@ class Name:
     reach: int = 0  # How many of the place's segments lie up to the end of the last rule.
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Namer:
     renames: list[Rename]
     prefix: str
@@ -50,7 +50,7 @@ class Namer:
         """The axis on which the block at exactly this place is stacked."""
         stacks = (rule for rule in self.renames if rule.axis is not None)
         name = [".".join(place)]
-        return next((r.axis for r in stacks if rules.selected(r.flax, name, whole=True)), None)
+        return next((r.axis for r in stacks if rules.select(r.flax, name, whole=True)), None)
 
 
 def _indexed(name: str) -> str:
@@ -61,7 +61,7 @@ def _unlisted(name: str) -> str:
     return re.sub(r"(?<![^.])layers\.(?=\d)", "", _indexed(name))
 
 
-class Finder:
+class Index:
     """Looks a name up as it is, then with `blocks_0` as `blocks.0`, then with `layers.0` as `0`."""
 
     def __init__(self, names: Collection[str]) -> None:

@@ -191,7 +191,7 @@ def regex(pattern: str) -> re.Pattern[str]:
     return re.compile(text + r"(?=\.|$)")
 
 
-def selected(pattern: str, names: Collection[str], whole: bool = False) -> set[str]:
+def select(pattern: str, names: Collection[str], whole: bool = False) -> set[str]:
     """The names that match from their start or, if none does, from any segment."""
     for compiled in (regex(pattern), regex("*." + pattern))[: 1 if pattern[:1] == "^" else 2]:
         if found := set(filter(compiled.fullmatch if whole else compiled.match, names)):

@@ -20,16 +20,17 @@ def several(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Unit:
-    """A link at a layer. A stacked one stands for `depth` PyTorch blocks along `axis`."""
+    """A link at a layer. In a `stack`, it stands for `depth` PyTorch blocks along `axis`."""
 
     layer: Path
     link: Link
     leaves: list[Leaf]
+    stack: Path | None
     axis: int | None
     depth: int
-    torch_shapes: list[tuple[int, ...]]
+    torch_blanks: list[np.ndarray]  # With the shapes and types of the link's PyTorch tensors.
 
     @property
     def places(self) -> list[str]:
@@ -51,12 +52,12 @@ class Divider:
         self, model: Model, given: list[rules.KindOf], namer: Namer, torch_names: Any
     ) -> None:
         self._model, self._namer, self._torch_names = model, namer, torch_names
-        self._given = self._matched(given)
+        self._given = self._match(given)
 
     def units(self) -> list[Unit]:
-        return list(self._divide((), dict(self._model.leaves), None, 1))
+        return list(self._divide((), dict(self._model.leaves), None, None, 1))
 
-    def _matched(self, given: list[rules.KindOf]) -> dict[Path, list[Kind]]:
+    def _match(self, given: list[rules.KindOf]) -> dict[Path, list[Kind]]:
         layers = {place[:n] for place in self._model.leaves for n in range(len(place))}
         by_name = collections.defaultdict(set)
         for layer in layers if given else ():
@@ -69,7 +70,7 @@ class Divider:
                     at for at in layers if isinstance(self._model.modules.get(at), rule.pattern)
                 }
             else:
-                names = rules.selected(rule.pattern, by_name, whole=True)
+                names = rules.select(rule.pattern, by_name, whole=True)
                 hits = {layer for name in names for layer in by_name[name]}
             if not hits:
                 raise CheckpointError(
@@ -81,7 +82,7 @@ class Divider:
         return found
 
     def _divide(
-        self, layer: Path, free: dict[Path, Leaf], axis: int | None, depth: int
+        self, layer: Path, free: dict[Path, Leaf], stack: Path | None, axis: int | None, depth: int
     ) -> Iterator[Unit]:
         if (stacked := self._namer.stack_axis(layer)) is not None:
             sizes = {leaf.value.shape[stacked:][:1] for leaf in free.values()}
@@ -90,15 +91,16 @@ class Divider:
                     f"Every leaf of {'.'.join(layer)} must be stacked once, "
                     f"and equally deep, on axis {stacked}."
                 )
-            axis, ((depth,),) = stacked, sizes
+            stack, axis, ((depth,),) = layer, stacked, sizes
         names = {".".join(place[len(layer) :]): place for place in free}
         shapes = {name: _unstacked(free[place].value.shape, axis) for name, place in names.items()}
 
         def claim(link: Link) -> Unit:
-            flax = several(link.flax)
-            blanks = (np.broadcast_to(np.float32(0), shapes[name]) for name in flax)
-            torch_shapes = [np.shape(array) for array in several(link.to_torch(*blanks))]
-            return Unit(layer, link, [free.pop(names[n]) for n in flax], axis, depth, torch_shapes)
+            leaves = {name: free.pop(names[name]) for name in several(link.flax)}
+            blanks = (_blank(shapes[name], leaf.value.dtype) for name, leaf in leaves.items())
+            results = map(np.asarray, several(link.to_torch(*blanks)))
+            torch_blanks = [_blank(array.shape, array.dtype) for array in results]
+            return Unit(layer, link, list(leaves.values()), stack, axis, depth, torch_blanks)
 
         with at_layer(layer):
             found = [claim(link) for link in self._links(layer, shapes)]
@@ -110,7 +112,7 @@ class Divider:
             else:
                 children[place[: len(layer) + 1]][place] = free[place]
         for child, leaves in children.items():
-            yield from self._divide(child, leaves, axis, depth)
+            yield from self._divide(child, leaves, stack, axis, depth)
 
     def _links(self, layer: Path, shapes: kinds.Shapes) -> list[Link]:
         def applying(kind: Kind) -> list[Link]:
@@ -133,3 +135,7 @@ class Divider:
 
 def _unstacked(shape: tuple[int, ...], axis: int | None) -> tuple[int, ...]:
     return tuple(size for index, size in enumerate(shape) if index != axis)
+
+
+def _blank(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    return np.broadcast_to(np.zeros((), dtype), shape)

@@ -5,27 +5,25 @@ from typing import Any
 
 import numpy as np
 
-from jax_ema._errors import CheckpointError, listing, warn
-from jax_ema._layouts import finders, pairing
-from jax_ema._layouts.tree import Tensors
-from jax_ema._weights.tensors import Tensor, lazily
+from jax_ema._errors import CheckpointError, warn
+from jax_ema._layouts import finders, parameters
+from jax_ema._weights.tensors import Tensor, Tensors, as_tensor
+from jax_ema._weights.weights import Weights
 
 # Its loader refuses 0 for 0.0, and the reverse.
 _DIFFUSERS_TYPES = {"decay": float, "min_decay": float, "update_after_step": int}
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Export:
-    """What `write` was given. A builder sets `listed` if its layout loses the average's names."""
+    """What `write` was given. `listed` is the names of the average, in a layout that loses them."""
 
     layout: str
     ema: Tensors
     online: Tensors | None
     count: int | None
     settings: dict[str, Any]
-    param_names: list[str] | None
-    ordered: bool = True
-    listed: list[str] | None = None
+    listed: list[str] | None
 
     def counter(self) -> int:
         if self.count is None:
@@ -43,34 +41,19 @@ class Export:
             )
         return float(self.settings.get("decay", 0.9999))
 
-    def parameters(self) -> Tensors:
-        """The average as `named_parameters()` would list it."""
-        self.listed = self.param_names or pairing.parameter_names(self.ema)
-        unknown = [name for name in self.listed if name not in self.ema]
-        if unknown:
-            raise CheckpointError(
-                f"param_names must be in the average.{listing('not found', unknown)}"
-            )
-        return {name: self.ema[name] for name in self.listed}
-
     def parameter_list(self) -> list[Tensor]:
-        if not (self.ordered or self.param_names):
-            raise CheckpointError(
-                f"The {self.layout} layout needs the model's order, which the source does not "
-                "keep. Call pytorch.write with param_names=, or choose a layout with names."
-            )
-        return list(self.parameters().values())
+        return [self.ema[name] for name in self.listed or ()]
 
     def trained(self, key: str) -> dict[str, Tensors]:
         return {} if self.online is None else {key: self.online}
 
 
-def _prefixed(prefix: str, tensors: Tensors | None) -> Tensors:
+def _add_prefix(prefix: str, tensors: Tensors | None) -> Tensors:
     return {f"{prefix}.{name}": tensor for name, tensor in (tensors or {}).items()}
 
 
 def _scalars(**values: np.generic) -> Tensors:
-    return lazily({name: np.array(value) for name, value in values.items()})
+    return {name: as_tensor(name, np.array(value)) for name, value in values.items()}
 
 
 def plain(export: Export) -> Any:
@@ -93,13 +76,13 @@ def timm(export: Export) -> Any:
 def ema_pytorch(export: Export) -> Any:
     return (
         _scalars(initted=np.True_, step=np.int64(export.counter()))
-        | _prefixed("online_model", export.online)
-        | _prefixed("ema_model", export.ema)
+        | _add_prefix("online_model", export.online)
+        | _add_prefix("ema_model", export.ema)
     )
 
 
 def averaged_model(export: Export) -> Any:
-    state = _scalars(n_averaged=np.int64(export.counter())) | _prefixed("module", export.ema)
+    state = _scalars(n_averaged=np.int64(export.counter())) | _add_prefix("module", export.ema)
     return state if export.online is None else export.trained("model") | {"model_ema": state}
 
 
@@ -120,20 +103,20 @@ def torch_ema(export: Export) -> Any:
     } | export.trained("model")
 
 
+def lit_ema_names(average: Weights, online: Weights | None) -> list[str]:
+    """Stable Diffusion averages its child `model`. The rest of the module has no average."""
+    names = parameters.choose(average)
+    child = [name for name in names if name.startswith("model.")]
+    trained = {} if online is None else online.tensors
+    rest = (name for name in names if not name.startswith("model."))
+    unaveraged = (k in trained and trained[k].identity == average.tensors[k].identity for k in rest)
+    return child if child and trained and all(unaveraged) else names
+
+
 def lit_ema(export: Export) -> Any:
-    averaged, online = export.parameters(), export.online
-    # Stable Diffusion averages its child `model`. The rest of the module has no average.
-    child = {name: tensor for name, tensor in averaged.items() if name.startswith("model.")}
-    if online and child:
-        rest = averaged.keys() - child.keys()
-        if all(
-            name in online and online[name].identity == averaged[name].identity for name in rest
-        ):
-            averaged, export.listed = (
-                {k.removeprefix("model."): t for k, t in child.items()},
-                list(child),
-            )
-    dot_free = {name.replace(".", ""): tensor for name, tensor in averaged.items()}
+    averaged, online = export.listed or [], export.online
+    scope = "model." if online and all(name.startswith("model.") for name in averaged) else ""
+    dot_free = {name.removeprefix(scope).replace(".", ""): export.ema[name] for name in averaged}
     counting = export.count is not None and export.settings.get("use_num_updates", True)
     state = _scalars(
         decay=np.float32(export.decay()), num_updates=np.int32(export.counter() if counting else -1)
@@ -144,7 +127,7 @@ def lit_ema(export: Export) -> Any:
             "cannot hold them. Choose another layout."
         )
     state |= dot_free
-    return state if online is None else {"state_dict": online | _prefixed("model_ema", state)}
+    return state if online is None else {"state_dict": online | _add_prefix("model_ema", state)}
 
 
 def lightning(export: Export) -> Any:

@@ -1,37 +1,77 @@
 """What a family finds: where one average and its trained weights are, and what is known of them."""
 
 import dataclasses
+import functools
 from typing import Any, Literal
 
-from jax_ema._layouts.tree import Tensors, Tree
+from jax_ema._errors import CheckpointError, listing, warn
+from jax_ema._layouts.tree import Tree, last
+from jax_ema._weights import wrappers
+from jax_ema._weights.tensors import Tensor, Tensors, Unreadable
 
 
 @dataclasses.dataclass(frozen=True)
 class Place:
-    """A state dict in a file, less the names that start with one of `less`."""
+    """A state dict in a file, less the names that start with one of `less`.
+
+    `more` are further locations, where several optimizers each hold a part of one average.
+    """
 
     tree: Tree
     location: str
     less: tuple[str, ...] = ()
+    more: tuple[str, ...] = ()
 
+    def __str__(self) -> str:
+        return self.tree.show(self.location)
+
+    @functools.cached_property
+    def entries(self) -> dict[str, Any]:
+        found = self.tree.under(self.location)
+        for location in self.more:
+            found = found | {k: v for k, v in self.tree.under(location).items() if v is not None}
+        starts = tuple(name + "." for name in self.less)
+        return (
+            {k: v for k, v in found.items() if not f"{k}.".startswith(starts)} if starts else found
+        )
+
+    @functools.cached_property
     def tensors(self) -> Tensors:
-        self.tree.require(self.location)
-        prefixes = tuple(name + "." for name in self.less)
+        return {name: value for name, value in self.entries.items() if isinstance(value, Tensor)}
+
+    @functools.cached_property
+    def skeletons(self) -> set[str]:
         return {
-            name: tensor
-            for name, tensor in self.tree.tensors(self.location).items()
-            if name not in self.less and not name.startswith(prefixes)
+            wrappers.skeleton(name) for name, value in self.entries.items() if value is not None
         }
 
+    def require_whole(self) -> Tensors:
+        """The tensors, if they are all of the state dict."""
+        others = {k: v for k, v in self.entries.items() if not isinstance(v, Tensor)}
+        bad = [f"{k}: {v.reason}" for k, v in others.items() if isinstance(v, Unreadable)]
+        bad += [
+            f"{name}: FSDP flattened these weights; save its full state dict"
+            for name in self.tensors
+            if "flat_param" in name and last(name) in ("_flat_param", "flat_param_0")
+        ]
+        if bad or not self.tensors:
+            raise CheckpointError(
+                f"it has weights at {self} that cannot be read. Save them as whole, dense, "
+                f"unquantised tensors.{listing('names', bad)}"
+            )
+        if extra := [name for name in others if "_extra_state" in name]:
+            warn(f"{self.tree.path}: state that is no tensor is left out.{listing('names', extra)}")
+        return self.tensors
 
-@dataclasses.dataclass
+
+@dataclasses.dataclass(frozen=True)
 class Copies:
     """One model's copies.
 
     Attributes:
         ema: The average.
         online: The trained weights.
-        unlabelled: Weights that the file does not say are one or the other.
+        weights: Weights that the file does not say are one or the other.
         naming: How the average's tensors are named: as in the model, with the dots deleted, or
             only by their position in a list.
         count: The average's own counter.
@@ -41,11 +81,12 @@ class Copies:
         exchanged: The trained weights sit in the average's slot, so they are the partial copy and
             `spare` is theirs.
         collected: The trained weights as of their last swap with the average, listed as it is.
+        doubts: What to tell whoever takes the average.
     """
 
     ema: Place | None = None
     online: Place | None = None
-    unlabelled: Place | None = None
+    weights: Place | None = None
     naming: Literal["model", "dot-free", "position"] = "model"
     count: int | None = None
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -53,6 +94,17 @@ class Copies:
     spare: Place | None = None
     exchanged: bool = False
     collected: Place | None = None
+    doubts: tuple[str, ...] = ()
+
+    @property
+    def model(self) -> Place:
+        """The copy that has all of the model's names, or else the average."""
+        found = self.online or self.weights or self.ema
+        assert found is not None
+        return found
+
+    def but(self, **changes: Any) -> "Copies":
+        return dataclasses.replace(self, **changes)
 
 
 Found = dict[str, Copies]

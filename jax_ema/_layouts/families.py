@@ -6,19 +6,24 @@ from typing import Any
 
 from jax_ema._errors import CheckpointError
 from jax_ema._formats import opening
-from jax_ema._layouts import builders, finders, search
-from jax_ema._layouts.copies import Copies, Found, Place
+from jax_ema._layouts import builders, finders, jax_trees, parameters, search
+from jax_ema._layouts.copies import Copies, Found, place
 from jax_ema._layouts.finders import fixed, marked, with_settings
 from jax_ema._layouts.tree import Tree, parse
+from jax_ema._weights.weights import Weights
 
 
 @dataclasses.dataclass(frozen=True)
 class Family:
-    """`preset` names the rule in `jax_ema.presets`; `build` makes the family an export layout."""
+    """`preset` names the rule in `jax_ema.presets`; `build` makes the family an export layout.
+
+    For a layout that loses the average's names, `lists` chooses them from the two copies.
+    """
 
     find: finders.Finder
     preset: str | None = None
     build: Callable[[builders.Export], Any] | None = None
+    lists: Callable[[Weights, Weights | None], list[str]] | None = None
 
 
 _lightning = fixed(
@@ -54,9 +59,9 @@ FAMILIES = {
     "ema-pytorch": Family(finders.ema_pytorch, "ema_pytorch", builders.ema_pytorch),
     "torchvision": Family(_torchvision, "averaged_model"),
     "averaged-model": Family(finders.averaged_model, "averaged_model", builders.averaged_model),
-    "diffusers": Family(finders.diffusers, "diffusers", builders.diffusers),
-    "torch-ema": Family(finders.torch_ema, "torch_ema", builders.torch_ema),
-    "lit-ema": Family(finders.lit_ema, "lit_ema", builders.lit_ema),
+    "diffusers": Family(finders.diffusers, "diffusers", builders.diffusers, parameters.in_order),
+    "torch-ema": Family(finders.torch_ema, "torch_ema", builders.torch_ema, parameters.in_order),
+    "lit-ema": Family(finders.lit_ema, "lit_ema", builders.lit_ema, builders.lit_ema_names),
     # These are known by their keys or their file's name.
     "ultralytics": Family(finders.ultralytics, "ultralytics"),
     "timm": Family(_timm, "timm", builders.timm),
@@ -69,23 +74,28 @@ FAMILIES = {
     "guided-diffusion": Family(finders.guided_diffusion),
     "accelerate": Family(finders.accelerate),
     "dit": Family(finders.dit, build=builders.dit),
-    "generic": Family(search.spelled),
+    "generic": Family(search.by_word),
     "plain": Family(search.only_weights, build=builders.plain),
 }
-WRITABLE = [name for name, family in FAMILIES.items() if family.build]
+JAX_FAMILIES = {
+    "training state": Family(jax_trees.own_averages),
+    "weights": Family(jax_trees.only_weights),
+}
+LAYOUTS = tuple(name for name, family in FAMILIES.items() if family.build)
 
 
 def recognise(tree: Tree, layout: str | Mapping[str, str] | None) -> tuple[str, Found]:
     """The file's family, and its copies by name."""
     if isinstance(layout, Mapping):
         return "custom", {"": _named_by_caller(tree, layout)}
-    if layout is not None and layout not in FAMILIES:
-        raise ValueError(f"layout must be one of {list(FAMILIES)} or a dict, not {layout!r}.")
+    families = JAX_FAMILIES if tree.is_jax else FAMILIES
+    if layout is not None and layout not in families:
+        raise ValueError(f"layout must be one of {list(families)} or a dict, not {layout!r}.")
     sliced = tree.has("optimizer_state_dict", "zero_stage") or tree.value("zero_stage") == 3
     if sliced or tree.path.name.startswith("zero_pp_rank_"):
         raise CheckpointError(f"{tree.path} {opening.DEEPSPEED}")
-    for name in FAMILIES if layout is None else [layout]:
-        if found := FAMILIES[name].find(tree):
+    for name in families if layout is None else [layout]:
+        if found := families[name].find(tree):
             return name, found
     raise search.undecided(tree, f"it does not have the {layout!r} layout")
 
@@ -97,6 +107,6 @@ def _named_by_caller(tree: Tree, locations: Mapping[str, str]) -> Copies:
     for location in at.values():
         tree.require(location)
     copies = search.average_at(tree, at["ema"]) if "ema" in at else Copies()
-    copies.online = Place(tree, at["online"]) if "online" in at else None
-    search.keep_real_parameters(copies)
-    return copies
+    return search.keep_real_parameters(
+        copies.but(online=place(tree, at["online"]) if "online" in at else None)
+    )

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
 
+from jax_ema._formats import opening
 from jax_ema._layouts import search
 from jax_ema._layouts.copies import Copies, Found, Place, place
 from jax_ema._layouts.tree import Tree, join, last, parent
@@ -28,12 +28,9 @@ def fixed(
     def find(tree: Tree) -> Found:
         if not tree.has("", ema, *marks) or ema not in tree.groups:
             return {}
-        copies = Copies(Place(tree, ema), count=tree.count(count) if count else None)
-        if online:
-            copies.online = place(tree, online)
-        if online and not copies.online and search.says_ema(ema):
-            copies.online = search.trained_beside(tree, ema, copies)
-        return {"": copies}
+        trained = place(tree, online) if online else None
+        copies = Copies(Place(tree, ema), trained, count=tree.count(count) if count else None)
+        return {"": search.add_trained(ema, copies) if online and search.says_ema(ema) else copies}
 
     return find
 
@@ -46,9 +43,8 @@ def marked(finder: Finder, *marks: str) -> Finder:
 def with_settings(finder: Finder, location: str, *names: str) -> Finder:
     def find(tree: Tree) -> Found:
         found = finder(tree)
-        for copies in found.values():
-            copies.settings |= tree.settings(location, *names)
-        return found
+        more = tree.settings(location, *names) if found else {}
+        return {name: copies.but(settings=copies.settings | more) for name, copies in found.items()}
 
     return find
 
@@ -65,7 +61,7 @@ def _ema_pytorch(tree: Tree, at: str) -> Copies | None:
     step = tree.entries.get(join(at, "step"))
     if isinstance(step, Tensor) and step.dtype.itemsize < 4:
         match = re.fullmatch(r"\d+\.(\d+)\.pt", tree.path.name)
-        copies.count = int(match[1]) if match else None
+        copies = copies.but(count=int(match[1]) if match else None)
     return copies if copies.ema else None
 
 
@@ -109,7 +105,7 @@ def _lit_ema(tree: Tree, at: str) -> Copies | None:
     settings = tree.settings(at, "decay") | {"use_num_updates": count is not None}
     copies = Copies(Place(tree, at, own), naming="dot-free", count=count, settings=settings)
     if at not in tree.containers and len(tree.groups[parent(at)]) > 1:
-        copies.online = Place(tree, parent(at), (last(at),))  # The rest of the Lightning module.
+        return copies.but(online=Place(tree, parent(at), (last(at),)))  # The rest of the module.
     return copies
 
 
@@ -124,9 +120,8 @@ def dalle2_decoder(tree: Tree) -> Found:
     found = {}
     for at in tree.subgroups("ema") if tree.has("", "steps", "model.unets") else ():
         if tree.has(at, "initted") and (copies := _ema_pytorch(tree, at)):
-            copies.online = copies.online or place(tree, join("model.unets", last(at)))
-            copies.optimizer = f"optim{last(at)}"
-            found[last(at)] = copies
+            trained = copies.online or place(tree, join("model.unets", last(at)))
+            found[last(at)] = copies.but(online=trained, optimizer=f"optim{last(at)}")
     return found
 
 
@@ -141,8 +136,7 @@ def diffusers_folder(tree: Tree) -> Found:
                 count=tree.count(config, "optimization_step"),
                 settings=tree.settings(config, *DIFFUSERS_SETTINGS),
             )
-            copies.online = search.trained_beside(tree, at, copies) if at else None
-            found[at] = copies
+            found[at] = search.add_trained(at, copies) if at else copies
     return found
 
 
@@ -151,8 +145,7 @@ def accelerate(tree: Tree) -> Found:
     found = {}
     for at in tree.subgroups(""):
         if re.fullmatch(r"custom_checkpoint_\d+", at):
-            copies = search.average_at(tree, at)
-            copies.online = search.trained_beside(tree, at, copies)
+            copies = search.add_trained(at, search.average_at(tree, at))
             if copies.online and copies.naming == "model":
                 found[at] = copies
     return found
@@ -218,7 +211,7 @@ def nemo(tree: Tree) -> Found:
 
 def _sibling(tree: Tree, name: str, location: str) -> Place | None:
     path = tree.path.with_name(name)
-    return place(Tree.open(path), location) if path.is_file() else None
+    return place(Tree.of(opening.open_path(path)), location) if path.is_file() else None
 
 
 def fairseq(tree: Tree) -> Found:
@@ -234,24 +227,22 @@ def fairseq(tree: Tree) -> Found:
 
 def composer(tree: Tree) -> Found:
     """The two copies change places before a save, and a flag says which is where."""
-    flag = next((name for name in tree.entries if last(name) == "ema_weights_active"), None)
+    at = next(iter(tree.holders("ema_weights_active")), None)
     model = place(tree, "state.model", "model")
-    if flag is None or model is None:
+    if at is None or model is None:
         return {}
-    at = parent(flag)
     kept = place(tree, join(at, "ema_model.named_parameters_dict"))
     if kept is None or tree.value(at, "ema_started") is False:
         return {"": Copies(online=model)}
-    settings: dict[str, Any] = tree.settings(at, "smoothing")
-    copies = Copies(kept, model, settings=settings)
-    copies.spare = place(tree, join(at, "ema_model.named_buffers_dict"))
-    if tree.value(flag):
-        copies.ema, copies.online, copies.exchanged = model, kept, True
+    spare = place(tree, join(at, "ema_model.named_buffers_dict"))
+    copies = Copies(kept, model, settings=tree.settings(at, "smoothing"), spare=spare)
+    if tree.value(at, "ema_weights_active"):
+        return {"": copies.but(ema=model, online=kept, exchanged=True)}
     return {"": copies}
 
 
 def dit(tree: Tree) -> Found:
-    found = search.spelled(tree) if "ema" in tree.groups else {}
+    found = search.by_word(tree) if "ema" in tree.groups else {}
     return (
         found if len(found) == 1 and ("model" in tree.groups or len(tree.groups[""]) == 1) else {}
     )

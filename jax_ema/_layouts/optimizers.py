@@ -1,19 +1,22 @@
-"""Finds a PyTorch optimizer's state in a file, and the name of the parameter at each position."""
+"""Finds optimizers' states in a file, and the name of PyTorch's parameter at each position."""
 
 import collections
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from jax_ema._errors import CheckpointError, describe, listing, warn
-from jax_ema._layouts import pairing
-from jax_ema._layouts.tree import Tensors, Tree, join, last, parent
-from jax_ema._weights import names as _names
-from jax_ema._weights.tensors import Tensor
+from jax_ema._layouts.tree import Tree, is_within, join, last, parent, parse
+from jax_ema._weights import wrappers
+from jax_ema._weights.order import first_fit, only_fit, possible_parameters
+from jax_ema._weights.tensors import Tensor, Tensors
 
+AVERAGES = "weight_ema"  # The field by which this package's own state is known.
+_HOLDERS = ("opt_state", "inner_state", "inner_states", "inner_opt_state", "acc_grads")
+_OPTAX_FIELDS = {"count", "mu", "nu", "nu_max", "trace", "sum_of_squares", "v", "v_row", "v_col"}
 _STEP_KEYS = ("global_step", "step", "steps", "iteration", "iter", "meta.iter")
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Optimizer:
     """`slots` has each position's tensors, such as `exp_avg`; none for a frozen parameter."""
 
@@ -27,7 +30,32 @@ class Optimizer:
 
 
 def locations(tree: Tree) -> list[str]:
-    return [parent(at) for at in tree.containers if last(at) == "param_groups"]
+    """Where the optimizers' states are."""
+    if not tree.is_jax:
+        return [parent(at) for at in tree.containers if last(at) == "param_groups"]
+    found: list[str] = []
+    for at in (at for at in tree.containers if at in tree.groups and _is_optax(tree, at)):
+        while last(at).isdecimal() and parent(at):  # The whole chain.
+            at = parent(at)
+        if not any(is_within(at, outer) for outer in found):
+            found.append(at)
+    return found
+
+
+def _is_optax(tree: Tree, at: str) -> bool:
+    """A model may have a layer called `mu`, but that has no count and stands in no chain."""
+    if last(at) in _HOLDERS or tree.has(at, AVERAGES):
+        return True
+    if not tree.groups[at].keys() <= _OPTAX_FIELDS:
+        return False
+    if (
+        last(at).isdecimal()
+        and tree.entries.get(join(parent(at), str(int(last(at)) + 1)), 0) is None
+    ):
+        return True
+    return (
+        len(tree.groups[at]) > 1 and getattr(tree.entries.get(join(at, "count")), "shape", 0) == ()
+    )
 
 
 def read(tree: Tree, location: str) -> Optimizer:
@@ -53,6 +81,25 @@ def read(tree: Tree, location: str) -> Optimizer:
     return Optimizer(location, [state[index] for index in ids], names or None, steps)
 
 
+def choose(tree: Tree, location: str | None, weights: Mapping[str, Tensor]) -> Optimizer:
+    """The optimizer at a location, or else the only one that fits the weights."""
+    present = locations(tree)
+    found = [read(tree, at) for at in present if location is None or parse(location) == at]
+    if len(found) > 1:
+        shapes = {None, *(tensor.shape for tensor in weights.values())}
+        found = [optimizer for optimizer in found if set(optimizer.shapes()) <= shapes]
+    if not present:
+        raise CheckpointError(
+            f"{tree.path} holds no optimizer. Pass optimizer=False to start a new one."
+        )
+    if len(found) != 1:
+        raise CheckpointError(
+            f"{tree.path} has no single optimizer for this model. Pass optimizer= its location, or "
+            f"optimizer=False to start a new one.{listing('optimizers', present)}"
+        )
+    return found[0]
+
+
 def run_step(tree: Tree) -> int | None:
     """The step that the training script saved, for optimizers that do not count."""
     return next((n for key in _STEP_KEYS if (n := tree.count(key)) is not None), None)
@@ -65,17 +112,19 @@ def scheduler_step(tree: Tree) -> int | None:
 
 def by_name(
     optimizer: Optimizer,
-    weights: Tensors,
+    weights: Mapping[str, Tensor],
     order: list[str] | None,
     trainable: Collection[str],
     param_names: list[str] | None,
 ) -> dict[str, Tensors]:
     """Each parameter's state. `order` is the model's order of names, if the file keeps it."""
+    if not any(optimizer.slots):
+        return {}
     given = param_names or optimizer.names
     if given is None:
-        names = _assumed(optimizer, weights, order, trainable)
+        names = _assume_names(optimizer, weights, order, trainable)
     elif len(given) == len(optimizer.slots) == len(set(given)):
-        names = _scoped(list(_names.unwrapped(given, weights).values()), weights)
+        names = _add_scope(list(wrappers.unwrap(given, weights).values()), weights)
     else:
         raise CheckpointError(
             f"The optimizer has {len(optimizer.slots)} parameters, "
@@ -98,18 +147,21 @@ def by_name(
     return found
 
 
-def _scoped(names: list[str], weights: Tensors) -> list[str]:
+def _add_scope(names: list[str], weights: Mapping[str, Tensor]) -> list[str]:
     """An optimizer that was built on a child names its parameters from there."""
     scopes = [key.removesuffix(names[0]) for key in weights if ("." + key).endswith("." + names[0])]
     fitting = [scope for scope in scopes if all(scope + name in weights for name in names)]
     return [fitting[0] + name for name in names] if len(fitting) == 1 else names
 
 
-def _assumed(
-    optimizer: Optimizer, weights: Tensors, order: list[str] | None, trainable: Collection[str]
+def _assume_names(
+    optimizer: Optimizer,
+    weights: Mapping[str, Tensor],
+    order: list[str] | None,
+    trainable: Collection[str],
 ) -> list[str]:
     shapes = optimizer.shapes()
-    everything = pairing.parameter_names({name: weights[name] for name in order or weights})
+    everything = possible_parameters({name: weights[name] for name in order or weights})
     trained = [name for name in everything if name in trainable]
     pool = trained if len(trained) == len(shapes) < len(everything) else everything
     orders = {
@@ -120,7 +172,7 @@ def _assumed(
     unsettled = False
     for label, names in orders.items():
         available = [weights[name].shape for name in names]
-        places = pairing.only_fit(shapes, available)
+        places = only_fit(shapes, available)
         if places is not None:
             chosen = (
                 names[i] if shape is not None else ""
@@ -128,7 +180,7 @@ def _assumed(
             )
             fits.setdefault(tuple(chosen), label)
         else:
-            unsettled |= pairing.first_fit(shapes, available) is not None
+            unsettled |= first_fit(shapes, available) is not None
     if order is None:
         cause = "the file does not keep the model's order either"
     elif len(fits) == 1 and not unsettled:

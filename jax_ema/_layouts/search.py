@@ -7,8 +7,7 @@ from collections.abc import Callable
 from jax_ema._errors import CheckpointError, listing
 from jax_ema._layouts.copies import Copies, Found, Place
 from jax_ema._layouts.tree import Tree, join, last, parent
-from jax_ema._weights import dtypes
-from jax_ema._weights import names as _names
+from jax_ema._weights import dtypes, order
 from jax_ema._weights.tensors import Tensor
 
 TRAINED = (
@@ -44,58 +43,52 @@ def holders(marker: str, build: Callable[[Tree, str], Copies | None]) -> Callabl
     """A finder for the state dict of an EMA class, which is known by a key of its own."""
 
     def find(tree: Tree) -> Found:
-        marked = (parent(at) for at in (*tree.entries, *tree.groups) if at.endswith(marker))
-        built = {at: build(tree, at) for at in dict.fromkeys(marked) if tree.has(at, marker)}
-        found = {at: copies for at, copies in built.items() if copies}
-        for at, copies in found.items():
-            copies.online = copies.online or trained_beside(tree, at, copies)
-        return by_name(found)
+        built = {at: build(tree, at) for at in tree.holders(marker)}
+        return by_name({at: add_trained(at, copies) for at, copies in built.items() if copies})
 
     return find
 
 
 def by_name(found: Found) -> Found:
     """Names several averages by the part in which their locations differ."""
-    common = _names.shared_start(*(at.split(".")[:-1] for at in found))
+    common = order.shared_start(*(at.split(".")[:-1] for at in found))
     return {".".join(at.split(".")[common:]): copies for at, copies in found.items()}
 
 
-def trained_beside(tree: Tree, location: str, copies: Copies) -> Place | None:
-    """The trained weights for the average at a location, looking outward from it."""
+def add_trained(location: str, copies: Copies) -> Copies:
+    """Looks outward from the average at a location for its trained weights, if it has none yet."""
     assert copies.ema
-    at = location
-    while True:
-        above = parent(at)
-        word = _EMA_WORD.sub("", last(at)).strip("_-").replace("__", "_")
-        siblings = [
-            sibling
-            for sibling in tree.subgroups(above)
-            if sibling != at and not says_ema(last(sibling)) and not is_optimizer(tree, sibling)
-            if at or (last(sibling) in TRAINED and sibling != copies.ema.location)
-        ]
-        spelled = [s for name in (word, *TRAINED) for s in siblings if last(s) == name]
-        if copies.naming != "model":
-            fitting = spelled
-        else:
-            own = _skeletons(copies.ema)
-            inside = (inner for s in spelled for inner in tree.subgroups(s)[:50])
-            # In a flat dict, two layers with a weight and a bias each would mirror one another.
-            apart = (s for s in siblings[:50] if s in tree.containers or len(own) > 2)
-            others = [s for s in apart if not _NOT_TRAINED.search(s)]
-            fitting = [s for s in spelled if own & _skeletons(Place(tree, s))]
-            for group in (inside, others) if not fitting else ():
-                whole = [s for s in group if own <= _skeletons(Place(tree, s))]
-                fitting = fitting or (whole if len(whole) == 1 else [])
-        if fitting:
+    while not copies.online:
+        copies = copies.but(online=_trained_beside(location, copies.ema, copies.naming == "model"))
+        if not (location := parent(location)):
+            break
+    return copies
+
+
+def _trained_beside(at: str, average: Place, has_names: bool) -> Place | None:
+    """A sibling with a usual name; else the only child of one, or the only other, that fits."""
+    tree, own = average.tree, average.skeletons
+    siblings = [s for s in tree.subgroups(parent(at)) if _may_be_trained(s, at, average)]
+    word = _EMA_WORD.sub("", last(at)).strip("_-").replace("__", "_")
+    usual = [Place(tree, s) for name in (word, *TRAINED) for s in siblings if last(s) == name]
+    for sibling in usual:
+        if not has_names or own & sibling.skeletons:
+            return sibling
+    inside = [inner for sibling in usual for inner in tree.subgroups(sibling.location)[:50]]
+    # In a flat dict, two layers with a weight and a bias each would mirror one another.
+    apart = [s for s in siblings[:50] if s in tree.containers or len(own) > 2]
+    others = [s for s in apart if not _NOT_TRAINED.search(s)]
+    for locations in (inside, others) if has_names else ():
+        fitting = [s for s in locations if own <= Place(tree, s).skeletons]
+        if len(fitting) == 1:
             return Place(tree, fitting[0])
-        if not above:
-            return None
-        at = above
+    return None
 
 
-def _skeletons(place: Place) -> set[tuple[str, ...]]:
-    names = place.tree.under(place.location)
-    return {_names.skeleton(name) for name in names if name not in place.less}
+def _may_be_trained(sibling: str, at: str, average: Place) -> bool:
+    if sibling in (at, average.location) or is_optimizer(average.tree, sibling):
+        return False
+    return not says_ema(last(sibling)) if at else last(sibling) in TRAINED
 
 
 def average_at(tree: Tree, location: str) -> Copies:
@@ -110,28 +103,25 @@ def average_at(tree: Tree, location: str) -> Copies:
     if len(children) == 1 and children[0] in tree.containers:
         inner = average_at(tree, children[0])
         count = copies.count if inner.count is None else inner.count
-        return dataclasses.replace(inner, count=count, settings=copies.settings | inner.settings)
+        return inner.but(count=count, settings=copies.settings | inner.settings)
     if location in tree.containers and all(
         last(c).isdigit() and c in tree.entries for c in children
     ):
-        copies.naming = "position"
-    copies.ema = Place(tree, location, own)
-    return copies
+        copies = copies.but(naming="position")
+    return copies.but(ema=Place(tree, location, own))
 
 
-def spelled(tree: Tree) -> Found:
+def by_word(tree: Tree) -> Found:
     """Averages under any name with the word "ema" in it."""
     found = {}
     for at in _candidates(tree):
-        copies = average_at(tree, at)
-        copies.online = trained_beside(tree, at, copies)
+        copies = add_trained(at, average_at(tree, at))
         # In a flat dict, `ema.weight` may be a layer's. It is an average if a model mirrors it.
         alone = list(tree.groups[""]) == [at]
         if at in tree.containers or alone or _mirrors(copies):
-            found[at] = copies
+            found[at] = keep_real_parameters(copies)
         if at in tree.containers and not copies.online:
             _refuse_stranger(tree, at, copies)
-        keep_real_parameters(copies)
     return by_name(found)
 
 
@@ -150,20 +140,21 @@ def _candidates(tree: Tree) -> list[str]:
 def _mirrors(copies: Copies) -> bool:
     if not (copies.ema and copies.online):
         return False
-    ours, theirs = _skeletons(copies.ema), _skeletons(copies.online)
+    ours, theirs = copies.ema.skeletons, copies.online.skeletons
     return 2 * len(ours & theirs) > len(ours) and 2 * len(ours) >= len(theirs)
 
 
-def keep_real_parameters(copies: Copies) -> None:
+def keep_real_parameters(copies: Copies) -> Copies:
     """A model may have its own scalar called `beta` or `step`. That is not the EMA's."""
-    if copies.ema and copies.online and copies.ema.less:
-        tree, at = copies.ema.tree, copies.online.location
-        real = {name for name in copies.ema.less if tree.has(at, name)}
-        if real:
-            less = tuple(name for name in copies.ema.less if name not in real)
-            copies.ema = dataclasses.replace(copies.ema, less=less)
-            copies.count = None if real & set(COUNTERS) else copies.count
-            copies.settings = {k: v for k, v in copies.settings.items() if k not in real}
+    if not (copies.ema and copies.online):
+        return copies
+    real = {name for name in copies.ema.less if name in copies.online.entries}
+    less = tuple(name for name in copies.ema.less if name not in real)
+    return copies.but(
+        ema=dataclasses.replace(copies.ema, less=less) if real else copies.ema,
+        count=None if real & set(COUNTERS) else copies.count,
+        settings={name: value for name, value in copies.settings.items() if name not in real},
+    )
 
 
 def _refuse_stranger(tree: Tree, location: str, copies: Copies) -> None:
@@ -189,11 +180,8 @@ def only_weights(tree: Tree) -> Found:
             raise undecided(tree, "it holds several sets of tensors, and none is called an average")
         else:
             break
-    outside = (c for c in tree.containers if c.endswith("param_groups"))
-    if at and any(outside):
-        return {"": Copies(online=Place(tree, at))}
-    optimizers = tuple(last(c) for c in children if is_optimizer(tree, c))
-    return {"": Copies(unlabelled=Place(tree, at, optimizers))}
+    inside = tuple(last(c) for c in children if is_optimizer(tree, c))
+    return {"": Copies(weights=Place(tree, at, inside))}
 
 
 def _is_weight(tree: Tree, location: str) -> bool:

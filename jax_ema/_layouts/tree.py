@@ -1,26 +1,27 @@
-"""A file's contents as one flat dict with dotted names.
+"""A checkpoint's contents as one flat dict with dotted names.
 
 Projects nest dicts, prefix flat names, or do both, and safetensors flattens everything. In this
 form a location is always a prefix.
 """
 
+import bisect
 import dataclasses
 import functools
 import re
 from pathlib import Path
 from typing import Any
 
-from jax_ema._errors import CheckpointError, listing, warn
-from jax_ema._formats import opening
+from jax_ema._errors import CheckpointError, listing
+from jax_ema._formats.contents import Contents
+from jax_ema._layouts import nesting
 from jax_ema._storage import limits, spans
 from jax_ema._weights.tensors import Tensor, Unreadable
 
-Tensors = dict[str, Tensor]
 _NUMBER = re.compile(r"-?[0-9]{1,30}(\.[0-9]*)?([eE][-+]?[0-9]{1,3})?")
 
 
 def join(*parts: str) -> str:
-    return ".".join(part for part in parts if part)
+    return ".".join(filter(None, parts))
 
 
 def parent(location: str) -> str:
@@ -29,6 +30,10 @@ def parent(location: str) -> str:
 
 def last(location: str) -> str:
     return location.rpartition(".")[2]
+
+
+def is_within(name: str, location: str) -> bool:
+    return not location or name == location or name.startswith(location + ".")
 
 
 def parse(location: str) -> str:
@@ -40,58 +45,66 @@ def flatten(root: Any) -> tuple[dict[str, Any], dict[str, str]]:
     """The leaves by dotted name, and how to display each dict or list on the way to them."""
     entries: dict[str, Any] = {}
     containers: dict[str, str] = {}
-    pending: list[tuple[str, str, Any]] = [("", "", root)]
     total = 0
-    while pending:
-        name, shown, node = pending.pop()
-        total += len(name)
-        limits.within(total, limits.NAME_BYTES, "bytes of names")
-        if isinstance(node, dict | list):
-            containers[name] = shown
-            items = list(node.items() if isinstance(node, dict) else enumerate(node))
-            for key, child in reversed(items):
-                pending.append((join(name, str(key)), f"{shown}{key}/", child))
-        elif not isinstance(entries.get(name), Tensor):
-            entries[name] = node
-        elif isinstance(node, Tensor) and node.identity != entries[name].identity:
-            raise limits.Malformed(f"it has two different tensors at {name!r}")
+
+    def visit(location: str, shown: str, node: dict[Any, Any] | list[Any]) -> None:
+        nonlocal total
+        containers[location], prefix = shown, location + "." if location else ""
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+            name = f"{prefix}{key}" if key != "" else location
+            if (total := total + len(name)) > limits.NAME_BYTES:
+                limits.within(total, limits.NAME_BYTES, "bytes of names")
+            if isinstance(child, dict | list):
+                visit(name, f"{shown}{key}/", child)
+            elif name not in entries or not isinstance(entries[name], Tensor):
+                entries[name] = child
+            elif isinstance(child, Tensor) and child.identity != entries[name].identity:
+                raise limits.Malformed(f"it has two different tensors at {name!r}")
+
+    if not isinstance(root, dict | list):
+        return {"": root}, {}
+    visit("", "", root)
     return entries, containers
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Tree:
-    """`entries` are the leaves. `containers` are the locations that were a dict or a list."""
+    """`entries` are the leaves. `containers` are the locations that were a dict or a list.
 
-    contents: opening.Contents
+    A tree that `within` made is the part at `base` of its `outer` one.
+    """
+
+    contents: Contents
     entries: dict[str, Any]
     containers: dict[str, str]
     base: str = ""
+    outer: "Tree | None" = None
 
     @classmethod
-    def open(cls, path: Path) -> "Tree":
-        contents = opening.open_path(path)
-        with spans.reading(path):
-            entries, containers = flatten(contents.root)
+    def of(cls, contents: Contents) -> "Tree":
+        with spans.reading(contents.path):
+            is_jax = contents.framework == "jax"
+            entries, containers = flatten(nesting.unbox(contents.root) if is_jax else contents.root)
             entries |= contents.note.get("values", {})
             containers |= contents.note.get("containers", {})
+            for name, twin in contents.note.get("twins", {}).items():
+                entries |= {name: entries[twin]} if {name, twin} <= entries.keys() else {}
         return cls(contents, entries, containers)
 
     @property
     def path(self) -> Path:
         return self.contents.path
 
+    @property
+    def is_jax(self) -> bool:
+        return self.contents.framework == "jax"
+
     def within(self, location: str) -> "Tree":
         self.require(location)
         prefix = location + "."
-        containers = {
-            k[len(prefix) :]: v for k, v in self.containers.items() if k.startswith(prefix)
-        }
-        return Tree(
-            self.contents,
-            self.under(location),
-            {"": self.show(location)[:-1]} | containers,
-            location,
-        )
+        inner = {k[len(prefix) :]: v for k, v in self.containers.items() if k.startswith(prefix)}
+        containers = {"": self.show(location)[:-1]} | inner
+        return Tree(self.contents, self.under(location), containers, location, self)
 
     @functools.cached_property
     def groups(self) -> dict[str, dict[str, None]]:
@@ -102,11 +115,30 @@ class Tree:
                 if name.count(".") > 2 * limits.NESTING:
                     raise CheckpointError(f"{self.path} passes the limit on nesting in a name.")
                 while name:
-                    above, _, child = name.rpartition(".")
-                    known = above in groups
-                    groups.setdefault(above, {})[child] = None
-                    name = "" if known else above
+                    name, _, child = name.rpartition(".")
+                    if name in groups:
+                        groups[name][child] = None
+                        break
+                    groups[name] = {child: None}
         return groups
+
+    @functools.cached_property
+    def _index(self) -> tuple[list[str], list[int]]:
+        """The names, and their positions in alphabetical order."""
+        names = list(self.entries)
+        return names, sorted(range(len(names)), key=names.__getitem__)
+
+    @functools.cached_property
+    def _text(self) -> str:
+        return "\0".join(("", *self.entries, ""))
+
+    def holders(self, key: str) -> list[str]:
+        """The locations that have a child with this key."""
+        found = []
+        for match in re.finditer(rf"{re.escape(key)}[.\0]", self._text):
+            name = self._text[self._text.rfind("\0", 0, match.start()) + 1 : match.end() - 1]
+            found += [parent(name)] if last(name) == key else []
+        return list(dict.fromkeys(found))
 
     def has(self, location: str, *children: str) -> bool:
         names = [join(location, child) for child in children] or [location]
@@ -117,27 +149,14 @@ class Tree:
         return [child for child in children if child in self.groups]
 
     def under(self, location: str) -> dict[str, Any]:
-        prefix = location + "." if location else ""
-        return {k[len(prefix) :]: v for k, v in self.entries.items() if k.startswith(prefix)}
-
-    def tensors(self, location: str) -> Tensors:
-        """The state dict at a location."""
-        entries = self.under(location)
-        bad = [f"{k}: {v.reason}" for k, v in entries.items() if isinstance(v, Unreadable)]
-        bad += [
-            f"{name}: FSDP flattened these weights; save its full state dict"
-            for name in entries
-            if last(name) in ("_flat_param", "flat_param_0")
-        ]
-        if bad:
-            raise CheckpointError(
-                f"{self.path} has weights that cannot be read. Save them as whole, dense, "
-                f"unquantised tensors.{listing(self.show(location), bad)}"
-            )
-        extra = [k for k, v in entries.items() if "_extra_state" in k and not isinstance(v, Tensor)]
-        if extra:
-            warn(f"{self.path}: state that is no tensor is left out.{listing('names', extra)}")
-        return {name: value for name, value in entries.items() if isinstance(value, Tensor)}
+        if not location:
+            return self.entries
+        if location not in self.groups and isinstance(self.entries.get(location), Tensor):
+            return {nesting.LONE: self.entries[location]}
+        names, ranked = self._index
+        low, high = (bisect.bisect_left(ranked, location + c, key=names.__getitem__) for c in "./")
+        cut = len(location) + 1
+        return {names[i][cut:]: self.entries[names[i]] for i in sorted(ranked[low:high])}
 
     def value(self, *location: str) -> Any:
         """A setting or a counter, which may be stored as text or as a tensor of one element."""
@@ -156,7 +175,8 @@ class Tree:
         values = {name: self.value(location, name) for name in names}
         return {name: value for name, value in values.items() if value is not None}
 
-    def is_ordered(self, location: str) -> bool:
+    def keeps_order(self, location: str) -> bool:
+        """Whether the format gives the names there in the order in which they were saved."""
         return not self.contents.unordered & {"", join(self.base, location).partition(".")[0]}
 
     def show(self, location: str) -> str:

@@ -1,6 +1,6 @@
-"""`write`: state dicts to a file that a PyTorch library loads."""
+"""Writes weights in the layout and the format that their next reader expects."""
 
-import functools
+import dataclasses
 import operator
 import os
 from collections.abc import Iterable, Mapping
@@ -9,20 +9,62 @@ from typing import Any
 
 import numpy as np
 
-from jax_ema._errors import CheckpointError, differences
+from jax_ema._errors import CheckpointError, differences, listing
 from jax_ema._formats import saving
-from jax_ema._layouts import families, notes
+from jax_ema._layouts import notes
 from jax_ema._layouts.builders import Export
-from jax_ema._layouts.tree import Tensors, flatten
-from jax_ema._weights import dtypes, tensors
-from jax_ema._weights import names as _names
+from jax_ema._layouts.families import FAMILIES, LAYOUTS
+from jax_ema._layouts.tree import flatten
+from jax_ema._weights import wrappers
 from jax_ema._weights.tensors import Tensor
+from jax_ema._weights.weights import Weights, as_weights
 
 TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar", ".pkl")
 SUFFIXES = (".safetensors", *TORCH_SUFFIXES)
 
 
 def write(
+    path: str | os.PathLike[str],
+    weights: Mapping[str, Any],
+    *,
+    online: Mapping[str, Any] | None = None,
+    layout: str = "plain",
+    dtype: Any = None,
+    settings: Mapping[str, Any] | None = None,
+    param_names: Iterable[str] | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Writes weights with their facts, a few tensors at a time. A failure leaves what was there.
+
+    Args:
+        path: A file, as in `pytorch.write`, or with no suffix an Orbax folder.
+        weights: From `read`, `merge`, `convert` or `posthoc.weights`, or any state dict.
+        online: The trained weights, for a layout that holds both copies.
+        layout: As in `pytorch.write`, as are `dtype`, `settings` and `param_names`.
+        overwrite: Whether to replace a checkpoint that is there.
+    """
+    path, weights = Path(path).expanduser(), as_weights(weights)
+    is_file = path.suffix.lower() in SUFFIXES
+    if not is_file and path.suffix[1:].isalpha():
+        raise ValueError(f"{path.suffix!r} names no format. Use {SUFFIXES}, or none for Orbax.")
+    if not is_file and (layout != "plain" or online is not None):
+        raise ValueError("An Orbax folder holds one set of weights. A layout needs a file.")
+    is_empty_folder = path.is_dir() and not any(path.iterdir())
+    if saving.existing(path) and not (overwrite or is_empty_folder):
+        raise CheckpointError(f"{path} exists. Pass overwrite=True (--force) to replace it.")
+    if is_file:
+        copies: dict[str, Any] = {"online": online, weights.role: weights}
+        return write_file(
+            path, **copies, layout=layout, dtype=dtype, settings=settings, param_names=param_names
+        )
+    from jax_ema._orbax import writing
+
+    weights = _add_facts(weights.astype(dtype) if dtype else weights, None, settings, param_names)
+    record = notes.for_weights(weights) | notes.for_ties(weights.tensors) | {"ordered": False}
+    writing.begin_save(path, weights._nest(weights.tensors), overwrite=overwrite, record=record)()
+
+
+def write_file(
     path: str | os.PathLike[str],
     *,
     ema: Mapping[str, Any] | None = None,
@@ -45,59 +87,88 @@ def write(
         online: The trained weights.
         layout: plain, dit, ema-pytorch, lit-ema, diffusers, torch-ema, timm, averaged-model or
             lightning.
-        count: The average's counter.
+        count: The average's counter. By default its own, if it came from `read`, as for `settings`.
         dtype: Casts the floating tensors. A cast that overflows is refused.
         weights: In place of `ema` and `online`, weights that are not known to be either.
         settings: The decay and its schedule under the library's own names, as `{"decay": 0.999}`.
         param_names: The parameters in order, for the layouts that hold nothing else. By default,
-            the floating tensors less batch-norm statistics and second names of tied weights.
+            what `read` found or else the floating tensors less batch-norm statistics and ties.
         shard_bytes: Larger safetensors are split into shards with an index.
     """
     path = Path(path).expanduser()
     if path.suffix.lower() not in SUFFIXES:
         raise ValueError(f"The suffix of {path} must name its format: one of {SUFFIXES}.")
-    if layout not in families.WRITABLE:
-        raise ValueError(f"layout must be one of {families.WRITABLE}, not {layout!r}.")
-    if count is not None and (count := operator.index(count)) < 0:
-        raise ValueError(f"count must not be negative, but it is {count}.")
-    given = {"ema": ema, "online": online, "unlabelled": weights}
-    copies = {role: _cast(found, dtype) for role, found in given.items() if found is not None}
-    role = _first_role(copies, layout)
-    export = Export(
-        layout,
-        copies[role],
-        copies.get("online") if role == "ema" else None,
-        count,
-        {name: _setting(name, value) for name, value in (settings or {}).items()},
-        _names.checked_names(param_names),
-        ordered=not isinstance(ema, tensors.Weights) or ema.ordered,
-    )
-    build = families.FAMILIES[layout].build
-    assert build is not None
-    root = {"model": export.ema} if (role, layout) == ("online", "dit") else build(export)
-    note = notes.make(export, role)
+    family = FAMILIES.get(layout)
+    if family is None or family.build is None:
+        raise ValueError(f"layout must be one of {list(LAYOUTS)}, not {layout!r}.")
+    first, trained = _copies({"ema": ema, "online": online, "weights": weights}, dtype)
+    first = _add_facts(first, count, settings, param_names)
+    if first.role != "ema" and layout not in ("plain", "dit"):
+        raise CheckpointError(
+            f"The {layout} layout holds an average, and these weights are not known to be one. Use "
+            "the plain layout or, if they are, pass them as ema= (--ema-at and their location)."
+        )
+    listed = family.lists and family.lists(first, trained)
+    both = dict(first.tensors), None if trained is None else dict(trained.tensors)
+    export = Export(layout, *both, first.count, dict(first.settings), listed)
+    root = family.build(export) if first.role == "ema" or layout == "plain" else {"model": both[0]}
+    note = notes.for_export(export, first)
     if path.suffix.lower() in TORCH_SUFFIXES:
         return saving.save_torch(path, root, note)
     entries, note["containers"] = flatten(root)
     note["values"] = {k: v for k, v in entries.items() if not isinstance(v, Tensor)}
     arrays = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
-    saving.save_safetensors(path, arrays, note, shard_bytes)
+    saving.save_safetensors(path, arrays, note | notes.for_ties(arrays), shard_bytes)
 
 
-def _first_role(copies: dict[str, Tensors], layout: str) -> str:
+def _copies(given: dict[Any, Any], dtype: Any) -> tuple[Weights, Weights | None]:
+    """The first copy with its role, and the trained weights if they stand beside an average."""
+    copies = {role: as_weights(found) for role, found in given.items() if found is not None}
+    copies = {
+        role: found.astype(dtype) if dtype is not None else found for role, found in copies.items()
+    }
     if not copies or not all(copies.values()):
         raise ValueError("There is nothing to write. Pass ema= or online= with some tensors.")
-    role = next(iter(copies))
-    if "unlabelled" in copies and len(copies) > 1:
+    if "weights" in copies and len(copies) > 1:
         raise ValueError("weights= stands in place of ema= and online=. Pass it alone.")
-    if role != "ema" and layout != "plain" and (role, layout) != ("online", "dit"):
-        raise ValueError(f'The {layout} layout holds an average. Pass ema=, or use layout="plain".')
-    if len(copies) > 1:
-        average, trained = copies.values()
-        shared = {name: trained[name] for name in average if name in trained}
-        if problems := differences(average, shared, ("ema", "online")):
-            raise CheckpointError(f"ema and online must be weights of one model.{problems}")
-    return role
+    role, first = next(iter(copies.items()))
+    first = first if role == "weights" else dataclasses.replace(first, role=role)
+    if len(copies) == 1:
+        return first, None
+    trained = copies["online"]
+    shared = {name: trained.tensors[name] for name in first if name in trained}
+    if problems := differences(first.tensors, shared, ("ema", "online")):
+        raise CheckpointError(f"ema and online must be weights of one model.{problems}")
+    # One note speaks for both, and a reader takes its order from the trained weights.
+    if trained.ordered is not True and first.ordered and len(first) == len(trained):
+        return first, dataclasses.replace(trained, tensors=shared)
+    doubt = min(first.ordered, trained.ordered, key=(False, None, True).index)
+    return dataclasses.replace(first, ordered=doubt), trained
+
+
+def _add_facts(
+    weights: Weights,
+    count: int | None,
+    settings: Mapping[str, Any] | None,
+    param_names: Iterable[str] | None,
+) -> Weights:
+    """What the caller says replaces what the weights knew."""
+    if count is not None and (count := operator.index(count)) < 0:
+        raise ValueError(f"count must not be negative, but it is {count}.")
+    settings = {**weights.settings, **{k: _setting(k, v) for k, v in (settings or {}).items()}}
+    weights = dataclasses.replace(
+        weights, count=weights.count if count is None else count, settings=settings
+    )
+    if not (names := wrappers.checked_names(param_names)):
+        return weights
+    known = (
+        wrappers.unwrap(names, weights) if set(names) - weights.keys() else {k: k for k in names}
+    )
+    if unknown := [name for name, clean in known.items() if clean not in weights]:
+        raise CheckpointError(f"param_names must be in the average.{listing('not found', unknown)}")
+    parameters = dict.fromkeys(known.values())
+    buffers = tuple(name for name in weights if name not in parameters)
+    return dataclasses.replace(weights, parameters=tuple(parameters), buffers=buffers)
 
 
 def _setting(name: str, value: Any) -> Any:
@@ -105,16 +176,3 @@ def _setting(name: str, value: Any) -> Any:
     if not isinstance(value, str | int | float):
         raise TypeError(f"The setting {name!r} must be a number or a string, not {value!r}.")
     return value
-
-
-def _cast(state_dict: Mapping[str, Any], dtype: Any) -> Tensors:
-    found = tensors.lazily(state_dict)
-    return found if dtype is None else cast_floats(found, dtypes.float_dtype(dtype))
-
-
-def cast_floats(found: Tensors, dtype: np.dtype) -> Tensors:
-    def cast(name: str, tensor: Tensor) -> Tensor:
-        lazy = tensors.mapped(tensor, functools.partial(tensors.cast, name, dtype=dtype), dtype)
-        return Tensor(dtype, tensor.shape, lazy.load, (tensor.identity, dtype))
-
-    return {name: cast(name, t) if dtypes.is_float(t.dtype) else t for name, t in found.items()}

@@ -1,7 +1,7 @@
 """Reads one average out of a checkpoint, and nothing else."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -12,49 +12,47 @@ from jax_ema._core import state as states
 from jax_ema._core.decay import DEFAULT_NAME
 from jax_ema._core.paths import Path
 from jax_ema._errors import CheckpointError
-from jax_ema._orbax import trained
 from jax_ema._orbax.reading import Stored, adopt
 
 
-def locate(stored: Stored, name: str | None, at: Path = ()) -> dict[Path, Any]:
+def _locate(stored: Stored, name: str | None, at: Path = ()) -> dict[Path, Any]:
     """The metadata of each part of an average, by the part's path in the checkpoint."""
     tree = stored.subtree(at)
     if stored.record.get("weights") == "ema" and name in (None, DEFAULT_NAME):
         return {at: tree}  # A converted file, which holds the average alone.
-    with _naming(stored):
+    with _name_errors(stored):
         name, parts = states.choose(tree, name)
     return {(*at, *state, states.AVERAGES, name): part for state, part in parts.items()}
 
 
-def homes(parts: Mapping[Path, Any]) -> dict[Path, Path]:
+def _homes(parts: Mapping[Path, Any]) -> dict[Path, Path]:
     """Where in the checkpoint each leaf of the average is."""
     return {path: (*at, *path) for at, part in parts.items() for path in paths.named(part)}
 
 
-def load(stored: Stored, like: Any, name: str | None, at: Path = ()) -> Any:
+def load(
+    stored: Stored, like: Any, name: str | None, at: Path, find_trained: Callable[[], Path | None]
+) -> Any:
     """The average, shaped by `like` or else as nested dicts of NumPy arrays."""
-    parts = locate(stored, name, at)
-    wanted = homes(parts)
+    parts = _locate(stored, name, at)
+    wanted = _homes(parts)
     like, join = paths.split_nnx(like)
-    with _naming(stored):
-        targets = {} if like is None else readers.paired(like, parts.values(), "like")
-    rest = _trained_homes(stored, parts, {p: x for p, x in targets.items() if p not in wanted})
+    with _name_errors(stored):
+        targets = {} if like is None else readers.pair_leaves(like, parts.values(), "like")
+    # An abstract leaf that is not averaged has no value to keep, so it takes the trained one.
+    empty = {p: x for p, x in targets.items() if p not in wanted and placement.is_abstract(x)}
+    rest = _trained_homes(stored, find_trained() if empty else None, empty)
     values = stored.read({home: targets.get(path) for path, home in (wanted | rest).items()})
-    loaded = [paths.replaced(part, paths.below(values, prefix)) for prefix, part in parts.items()]
+    loaded = [paths.replace(part, paths.below(values, prefix)) for prefix, part in parts.items()]
     if like is None:
-        with _naming(stored):
-            return plain(readers.merged(loaded))
-    like = paths.replaced(like, {p: adopt(values[home], targets[p]) for p, home in rest.items()})
-    with _naming(stored):
+        with _name_errors(stored):
+            return unwrap_nnx(readers.merge_parts(loaded))
+    like = paths.replace(like, {p: adopt(values[home], targets[p]) for p, home in rest.items()})
+    with _name_errors(stored):
         return join(readers.fill(like, loaded, adopt))
 
 
-def _trained_homes(
-    stored: Stored, parts: Mapping[Path, Any], uncovered: Mapping[Path, Any]
-) -> dict[Path, Path]:
-    """An abstract leaf that is not averaged has no value to keep, so it takes the trained one."""
-    empty = {path: leaf for path, leaf in uncovered.items() if placement.is_abstract(leaf)}
-    at = trained.locate(stored, parts) if empty else None
+def _trained_homes(stored: Stored, at: Path | None, empty: Mapping[Path, Any]) -> dict[Path, Path]:
     if at is None:
         return {}
     held = paths.below(paths.named(stored.tree), at)
@@ -75,9 +73,9 @@ def on_device(tree: Any) -> Any:
     return jax.tree.unflatten(structure, leaves)
 
 
-def plain(tree: Any) -> Any:
+def unwrap_nnx(tree: Any) -> Any:
     """Undoes what storage does to an NNX state: `value` levels, and indices that became strings."""
-    leaves = [paths.spelled(path) for path, _ in jax.tree.leaves_with_path(tree)]
+    leaves = [paths.spell(path) for path, _ in jax.tree.leaves_with_path(tree)]
     if not all(path[-1:] == ("value",) and len(path) > 1 for path in leaves):
         return tree
 
@@ -92,7 +90,7 @@ def plain(tree: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _naming(stored: Stored) -> Iterator[None]:
+def _name_errors(stored: Stored) -> Iterator[None]:
     try:
         yield
     except ValueError as error:

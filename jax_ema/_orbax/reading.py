@@ -27,28 +27,18 @@ class Stored:
     """
 
     def __init__(self, location: folders.Location, step: int | None = None) -> None:
-        self.path = folders.locate(location, step)
-        self._items: dict[str | None, Any] = {}
-        self.other_items: list[str] = []
-        self._root = self.path
-        names: list[str | None]
-        if not (self.path / folders.TREE_FILE).exists():
-            names = list(self._list_items())
-        elif folders.is_checkpoint(self.path.parent) and not folders.step_record(self.path):
-            self._root, names = self.path.parent, [self.path.name]
-        else:
-            names = [None]
+        items = folders.items(folders.locate(location, step))
+        self.path, self._root, self.other_items = items.path, items.root, items.others
         self.record = folders.our_record(self._root)
-        with self._explained():
-            for name in names:
-                self._items[name] = self._metadata(name)
+        with self._explain_errors():
+            self._items = {name: self._metadata(name) for name in items.trees}
         problems = "".join(
-            clashes(paths.spelled(key) for key, _ in jax.tree.leaves_with_path(item))
+            clashes(paths.spell(key) for key, _ in jax.tree.leaves_with_path(item))
             for item in self._items.values()
         )
         if problems:
             raise CheckpointError(f"{self.path} lost data when it was saved.{problems}")
-        self.by_item = len(names) > 1
+        self.by_item = len(items.trees) > 1
 
     @property
     def item_names(self) -> set[str | None]:
@@ -86,15 +76,15 @@ class Stored:
             stored = paths.named(item)
             targets = {path: _target(stored[path], like) for path, like in chosen.items()}
             if targets:
-                request = paths.replaced(item, dict.fromkeys(stored, ...) | targets)
-                with self._explained():
+                request = paths.replace(item, dict.fromkeys(stored, ...) | targets)
+                with self._explain_errors():
                     loaded = paths.named(ocp.load(self._root, request, checkpointable_name=name))
                 found |= {(*prefix, *path): loaded[path] for path in targets}
         return found
 
     def read_other(self, name: str) -> Any:
         """An item that is no pytree, such as JSON."""
-        with self._explained():
+        with self._explain_errors():
             return ocp.load_checkpointables(self._root, {name: None})[name]
 
     def _metadata(self, name: str | None) -> Any:
@@ -108,20 +98,8 @@ class Stored:
             raise ValueError(f"{lost} of its {expected} arrays cannot be opened.")
         return tree
 
-    def _list_items(self) -> list[str]:
-        children = sorted(child.name for child in self.path.iterdir() if child.is_dir())
-        trees = [name for name in children if (self.path / name / folders.TREE_FILE).exists()]
-        handlers = folders.step_record(self.path).get("item_handlers")
-        for name, handler in handlers.items() if isinstance(handlers, dict) else ():
-            if name not in trees and any(word in str(handler) for word in ("PyTree", "Standard")):
-                raise folders.damaged(self.path, f"{name}/{folders.TREE_FILE} is missing.")
-        if not trees:
-            raise folders.damaged(self.path, "it holds no tree of arrays.")
-        self.other_items = [name for name in children if name not in trees]
-        return trees
-
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explain_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # Orbax and TensorStore raise many types, some of them bare.
@@ -132,12 +110,12 @@ def adopt(value: Any, like: Any) -> Any:
     """A leaf as Orbax read it, in the target's dtype and place."""
     if placement.is_key(like):
         data = jax.random.key_data(value) if placement.is_key(value) else value
-        return placement.shaped_like(jax.random.wrap_key_data(data, dtype=like.dtype), like)
+        return placement.place_like(jax.random.wrap_key_data(data, dtype=like.dtype), like)
     if not placement.is_array(like):
         return jnp.asarray(value) if isinstance(value, np.ndarray) else value
     if isinstance(value, jax.Array) and value.dtype == like.dtype:
         return placement.to_host(value) if placement.on_host(like) else value
-    return placement.shaped_like(value, like)
+    return placement.place_like(value, like)
 
 
 def _release_freed_memory() -> None:

@@ -29,7 +29,9 @@ def restore(stored: Stored, like: Any, init_ema_from: str | None) -> Any:
 
 
 def _restore(stored: Stored, like: Any, init_ema_from: str | None) -> Any:
-    wanted, held = paths.named(like), paths.named(stored.tree)
+    # An Equinox model has its activation functions for leaves. They stay as they are.
+    wanted = {path: leaf for path, leaf in paths.named(like).items() if not callable(leaf)}
+    held = paths.named(stored.tree)
     ours = list(states.find(like))
     held |= {(*at, "offload"): np.False_ for at in states.find(stored.tree)}  # Either dtype fits.
     source = _sources(held, wanted, ours if init_ema_from is not None else [])
@@ -45,10 +47,10 @@ def _restore(stored: Stored, like: Any, init_ema_from: str | None) -> Any:
         start = (
             values[copies[path]] if path in copies else _first_value(path[len(at) :], wanted[path])
         )
-        values[path] = placement.shaped_like(start, wanted[path])
+        values[path] = placement.place_like(start, wanted[path])
     for at in ours:
         _compare_settings(stored, at, wanted, values)
-    return paths.replaced(like, values)
+    return paths.replace(like, values)
 
 
 def _without(leaves: Leaves, dropped: Mapping[Path, Any]) -> Leaves:
@@ -105,7 +107,7 @@ def _copies(
 ) -> dict[Path, Path]:
     """For each leaf of an average that the checkpoint lacks, the trained weight to copy."""
     copies = {
-        path: (*trained, *path[len(at) + 2 :])
+        path: paths.trim((*trained, *path[len(at) + 2 :]))
         for path, at in fresh.items()
         if path[len(at)] == states.AVERAGES
     }

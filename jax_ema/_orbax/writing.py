@@ -13,7 +13,9 @@ from orbax.checkpoint import v1 as ocp
 
 from jax_ema._core import paths, placement
 from jax_ema._errors import CheckpointError, listing
+from jax_ema._orbax import streaming
 from jax_ema._storage import folders
+from jax_ema._weights.tensors import Tensor
 
 
 def clashes(stored_paths: Iterable[paths.Path]) -> str:
@@ -52,13 +54,16 @@ def begin_save(
 
     if jax.process_count() > 1:
         tree = jax.tree.map(_host_copy_if_local, tree)
-    with _explained(path):
+    with _explain_errors(path):
         _once(tidy)
-        pending = ocp.save_async(target, tree, custom_metadata=record and {"jax_ema": record})
+        is_lazy = any(isinstance(leaf, Tensor) for leaf in jax.tree.leaves(tree))
+        save = streaming.save if is_lazy else ocp.save_async
+        pending = save(target, tree, custom_metadata=record and {"jax_ema": record})
 
     def finish() -> None:
-        with _explained(path):
-            pending.result()
+        with _explain_errors(path):
+            if pending is not None:
+                pending.result()
         if replacing:
             _once(swap)
 
@@ -66,7 +71,7 @@ def begin_save(
 
 
 def _check(path: epath.Path, tree: Any) -> None:
-    leaves = {paths.spelled(key): leaf for key, leaf in jax.tree.leaves_with_path(tree)}
+    leaves = {paths.spell(key): leaf for key, leaf in jax.tree.leaves_with_path(tree)}
     if not leaves or () in leaves:
         raise CheckpointError(f"Cannot save {path}: pass a dict or another tree of arrays.")
     empty = [paths.show(p) for p, leaf in leaves.items() if 0 in getattr(leaf, "shape", ())]
@@ -107,9 +112,11 @@ def _once(action: Callable[[], None]) -> None:
 
 
 @contextlib.contextmanager
-def _explained(path: epath.Path) -> Iterator[None]:
+def _explain_errors(path: epath.Path) -> Iterator[None]:
     try:
         yield
+    except CheckpointError:
+        raise
     except Exception as error:
         raise CheckpointError(
             f"Saving {path} failed, and what was there is unchanged: {str(error)[:400]}\n"

@@ -1,19 +1,23 @@
-"""`to_flax` and `from_flax`."""
+"""`to_flax`, `from_flax` and `convert`."""
 
+import dataclasses
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ema._core import placement
-from jax_ema._errors import CheckpointError, listing, warn
-from jax_ema._layers import models, moving
+from jax_ema._core import paths, placement
+from jax_ema._errors import CheckpointError, differences, listing, warn
+from jax_ema._layers import fitting, models, moving
+from jax_ema._layers import plan as plans
+from jax_ema._layers.models import Leaf, Model
 from jax_ema._layers.plan import Plan
-from jax_ema._layers.rules import Rule, of_type
-from jax_ema._weights import names as _names
-from jax_ema._weights import tensors
-from jax_ema._weights.tensors import Tensor
+from jax_ema._layers.rules import Rule
+from jax_ema._weights import folds
+from jax_ema._weights.tensors import Tensor, as_tensor, cast, cast_lazily
+from jax_ema._weights.weights import Framework, Weights, as_weights
 
 Like = TypeVar("Like")
 
@@ -38,9 +42,8 @@ def to_flax(state_dict: Mapping[str, Any], like: Like, *, rules: Iterable[Rule] 
             `State`), concrete or abstract.
         rules: See `rename`, `ignore`, `tie`, `kind` and `linen_rules`.
     """
-    model = models.describe(like)
-    plan, torch = fitted(model, rules, tensors.lazily(state_dict))
-    result: Like = loaded(model, plan, torch)
+    model = models.survey(like)
+    result: Like = load_model(model, *fitting.fit(model, rules, as_weights(state_dict).tensors))
     return result
 
 
@@ -49,57 +52,142 @@ def from_flax(
 ) -> dict[str, np.ndarray]:
     """A PyTorch state dict of NumPy arrays, from an NNX model, Linen variables or an Equinox model.
 
+    The names are in the order in which the model defines its layers, where it still shows that.
+
     Args:
         tree: The model.
         like: The PyTorch model's state dict. It lends its names, order and dtypes, and any entries
             that Flax has no place for.
         rules: The same list as for `to_flax`.
     """
-    model = models.describe(tree)
+    model = models.survey(tree)
     if like is None:
-        return moving.exported(Plan(model, rules, None), None)
-    own = tensors.lazily(like)
-    plan, torch = fitted(model, rules, own, unused_allowed=True)
-    return dict(zip(own, moving.exported(plan, torch).values(), strict=True))
+        plan = plans.make(model, rules, None)
+        arrays = _load_all(moving.to_state_dict(plan))
+        return {name: arrays[name] for name in (*_block_by_block(plan), *arrays)}
+    own = as_weights(like).tensors
+    plan, torch = fitting.fit(model, rules, own, unused_allowed=True)
+    plan = dataclasses.replace(plan, steps=[step for step in plan.steps if step.unit.leaves])
+    arrays = _as_in(torch, _load_all(moving.to_state_dict(plan)), plan)
+    return dict(zip(own, arrays.values(), strict=True))
 
 
-def fitted(
-    model: models.Model,
-    rules: Iterable[Rule],
-    torch: dict[str, Tensor],
-    unused_allowed: bool = False,
-) -> tuple[Plan, dict[str, Tensor]]:
-    """The plan for the names as they are or, failing that, without their wrappers."""
-    rules = of_type(rules, Rule)
-    plan = Plan(model, rules, torch)
-    if not set(plan.shapes) <= set(torch) or plan.unused():
-        clean = _names.strip_prefixes(torch, like=plan.shapes)
-        if list(clean) != list(torch):
-            plan, torch = Plan(model, rules, clean), clean
-    if problems := plan.problems(unused_allowed):
-        raise CheckpointError(
-            f"The state dict and the model do not match.{problems}\n"
-            "Pass rules=: rename(torch, flax) "
-            "for other names, ignore(pattern) to leave a part out, within(prefix) for a sub-model, "
-            "tie(a, b) for tied weights, and kind(...) or linen_rules(...) for other layer kinds."
-        )
-    return plan, torch
+def _load_all(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+    arrays = {tensor: tensor.load() for tensor in dict.fromkeys(tensors.values())}
+    return {name: arrays[tensor] for name, tensor in tensors.items()}
 
 
-def placed(name: str, value: np.ndarray, like: Any) -> Any:
+def _block_by_block(plan: Plan) -> list[str]:
+    """A plan goes through a stack leaf by leaf, and PyTorch block by block."""
+    names = []
+    for _, run in itertools.groupby(plan.steps, lambda step: step.unit.stack):
+        blocks = zip(*(step.blocks for step in run), strict=True)
+        names += [slot.name for block in blocks for slots in block for slot in slots]
+    return names
+
+
+def _as_in(
+    like: Mapping[str, Tensor], out: dict[str, np.ndarray], plan: Plan
+) -> dict[str, np.ndarray]:
+    for weight, (length, direction) in plan.norms.items():
+        if weight in out:
+            out[length] = folds.length_of(out[weight], like[length].shape)
+            out[direction] = out[weight]
+    found = {name: cast(name, out[name], like[name].dtype) for name in like if name in out}
+    # A name that PyTorch ties to an exported one must not keep its old value.
+    twins = {like[name].identity: array for name, array in reversed(found.items())}
+    for name, tensor in like.items():
+        twin = twins.get(tensor.identity)
+        if name not in found:
+            found[name] = np.array(tensor.load()) if twin is None else twin
+        elif (
+            twin is not None
+            and twin is not found[name]
+            and np.array_equal(twin, found[name], equal_nan=True)
+        ):
+            found[name] = twin
+    return {name: found[name] for name in like}
+
+
+def load_leaf(path: paths.Path, tensor: Tensor, like: Any) -> Any:
+    """A tensor's value, with the type and placement of a leaf."""
     dtype = like.dtype if isinstance(like, np.ndarray) else jnp.result_type(like.dtype)
-    return placement.shaped_like(tensors.cast(name, value, dtype), like)
+    return placement.place_like(cast(".".join(path), tensor.load(), dtype), like)
 
 
-def loaded(model: models.Model, plan: Plan, torch: Mapping[str, Tensor]) -> Any:
-    values = {
-        leaf.key: placed(".".join(leaf.key), value, leaf.value)
-        for leaf, value in moving.imported(plan, torch)
-    }
-    leaves = model.leaves.values()
-    empty = [
-        ".".join(x.key) for x in leaves if x.key not in values and placement.is_abstract(x.value)
-    ]
+def load_model(model: Model, plan: Plan, torch: Mapping[str, Tensor]) -> Any:
+    tensors, old = moving.to_leaves(plan, torch), model.values()
+    empty = [".".join(k) for k, x in old.items() if k not in tensors and placement.is_abstract(x)]
     if empty:
         warn(f"These ignored leaves stay abstract; give them values.{listing('leaves', empty)}")
-    return model.with_values(values)
+    return model.rebuild(model.tree_with({k: load_leaf(k, t, old[k]) for k, t in tensors.items()}))
+
+
+def convert(
+    weights: Mapping[str, Any], model: Any, *, to: Framework, rules: Iterable[Rule] = ()
+) -> Weights:
+    """The weights under the other framework's names and axes, converted as each is read.
+
+    Args:
+        weights: From `read`, or any state dict.
+        model: The Flax model, as `like` in `pytorch.to_flax`. An abstract one takes no memory.
+        to: "jax" or "pytorch".
+        rules: As in `pytorch.to_flax`.
+    """
+    weights = as_weights(weights)
+    if to not in ("jax", "pytorch"):
+        raise ValueError(f'to must be "jax" or "pytorch", not {to!r}.')
+    if weights.framework == to:
+        raise ValueError(
+            f"These weights have {to}'s names and axes already. On the command line, --model "
+            "converts PyTorch weights to an Orbax folder, or Flax weights to a PyTorch file."
+        )
+    facts: dict[str, Any] = {"count": weights.count, "settings": weights.settings, "ordered": False}
+    if to == "pytorch":
+        plan = plans.make(_fill(models.survey(model), weights), rules, None)
+        return Weights(moving.to_state_dict(plan), weights.role, to, **facts)
+    flax = models.survey(model)
+    found = moving.to_leaves(*fitting.fit(flax, rules, weights.tensors))
+    labels, tensors = paths.labels(flax.tree), {}
+    for key, value in flax.values().items():
+        name = labels[key]
+        if key not in found and placement.is_abstract(value):
+            raise CheckpointError(f"{name} is ignored and abstract. Pass a model with values.")
+        tensors[name] = (
+            cast_lazily(name, found[key], value.dtype) if key in found else as_tensor(name, value)
+        )
+
+    def nest(values: Mapping[str, Any]) -> Any:
+        functions = [key for key, leaf in paths.named(flax.tree).items() if callable(leaf)]
+        return flax.tree_with(
+            dict.fromkeys(functions) | {k: values[labels[k]] for k in flax.values()}
+        )
+
+    return Weights(tensors, weights.role, to, _nest=nest, **facts)
+
+
+def _fill(model: Model, weights: Weights) -> Model:
+    """Every leaf comes from the checkpoint. None may keep the model's initial value."""
+    wanted = {".".join(key): value for key, value in model.values().items()}
+    found, rest = (
+        {_trim(k): t for k, t in part.items()} for part in (weights.tensors, weights._rest)
+    )
+    if models.has_collections(model.tree) and found.keys().isdisjoint(wanted):
+        found = {f"params.{name}".rstrip("."): tensor for name, tensor in found.items()}
+    for name in wanted.keys() - found.keys():
+        others = [tensor for key, tensor in rest.items() if f".{key}".endswith(f".{name}")]
+        if len(others) == 1 and not name.startswith("params."):
+            found[name] = others[0]
+    run_state = {".".join(key) for key in paths.named(model.tree)} - wanted.keys()
+    found = {name: tensor for name, tensor in found.items() if name not in run_state}
+    if problems := differences(wanted, found, ("the model", "the checkpoint")):
+        raise CheckpointError(
+            f"The checkpoint does not fit the model.{problems}\nPass the model that was trained, "
+            "or the right subtree with at= (--at)."
+        )
+    leaves = {at: Leaf(leaf.key, found[".".join(leaf.key)]) for at, leaf in model.leaves.items()}
+    return dataclasses.replace(model, leaves=leaves)
+
+
+def _trim(name: str) -> str:
+    return ".".join(paths.trim(tuple(name.split("."))))

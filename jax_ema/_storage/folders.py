@@ -1,5 +1,6 @@
 """Finds the checkpoint that a path means. Imports neither JAX nor Orbax."""
 
+import dataclasses
 import json
 import os
 import re
@@ -90,7 +91,7 @@ def locate(path: Location, step: int | None) -> epath.Path:
         cause = "is a file, not an Orbax folder" if folder.exists() else "does not exist"
         raise CheckpointError(
             f"{folder} {cause}. Pass an Orbax checkpoint or a folder of steps; "
-            "jax_ema.pytorch.read opens PyTorch files."
+            "jax_ema.read opens other files."
         )
     if is_checkpoint(folder):
         match = _STEP.fullmatch(folder.name)
@@ -107,6 +108,33 @@ def locate(path: Location, step: int | None) -> epath.Path:
     if step is not None and step not in found:
         raise CheckpointError(f"{folder} has no finished step {step}. Pass one of {list(found)}.")
     return found[max(found) if step is None else step]
+
+
+@dataclasses.dataclass(frozen=True)
+class Items:
+    """The folders under `root` that make up the checkpoint at `path`. None is `root` itself."""
+
+    path: epath.Path
+    root: epath.Path
+    trees: list[str | None]
+    others: list[str]
+
+
+def items(path: epath.Path) -> Items:
+    if (path / TREE_FILE).exists():
+        is_item = is_checkpoint(path.parent) and not step_record(path)
+        return (
+            Items(path, path.parent, [path.name], []) if is_item else Items(path, path, [None], [])
+        )
+    children = sorted(child.name for child in path.iterdir() if child.is_dir())
+    trees = [name for name in children if (path / name / TREE_FILE).exists()]
+    handlers = step_record(path).get("item_handlers")
+    for name, handler in handlers.items() if isinstance(handlers, dict) else ():
+        if name not in trees and any(word in str(handler) for word in ("PyTree", "Standard")):
+            raise damaged(path, f"{name}/{TREE_FILE} is missing.")
+    if not trees:
+        raise damaged(path, "it holds no tree of arrays.")
+    return Items(path, path, [*trees], [name for name in children if name not in trees])
 
 
 def _numbered(folder: epath.Path) -> list[tuple[int, epath.Path]]:

@@ -57,28 +57,34 @@ class Span:
         return Span(self.path, self.stamp, self.start + start, size, self.data)
 
     def open(self) -> BinaryIO:
-        return io.BufferedReader(_Window(self))
+        return io.BufferedReader(_Window(self, self._whole_file()))
 
     def read(self, start: int, size: int) -> np.ndarray:
+        require(start >= 0 and start + size <= self.size, "it is cut short")
         buffer = np.empty(size, np.uint8)
-        with self.part(start, size).open() as stream:
-            require(stream.readinto(buffer) == size, "it is cut short")  # type: ignore[attr-defined]
+        with self._whole_file() as file:
+            file.seek(self.start + start)
+            rest = buffer.data
+            while rest:
+                require(count := file.readinto(rest), "it is cut short")
+                rest = rest[count:]
         return buffer
+
+    def _whole_file(self) -> io.FileIO | io.BytesIO:
+        if self.data is not None:
+            return io.BytesIO(self.data)
+        file = io.FileIO(self.path)
+        if _stamp(os.fstat(file.fileno())) != self.stamp:
+            file.close()
+            raise CheckpointError(f"{self.path} has changed since it was opened. Read it again.")
+        return file
 
 
 class _Window(io.RawIOBase):
     """A span as a file of its own."""
 
-    def __init__(self, span: Span) -> None:
-        self._span, self._at = span, 0
-        self._file: Any = io.BytesIO(span.data or b"")
-        if span.data is None:
-            self._file = io.FileIO(span.path)
-            if _stamp(os.fstat(self._file.fileno())) != span.stamp:
-                self._file.close()
-                raise CheckpointError(
-                    f"{span.path} has changed since it was opened. Read it again."
-                )
+    def __init__(self, span: Span, file: io.FileIO | io.BytesIO) -> None:
+        self._span, self._file, self._at = span, file, 0
 
     def readable(self) -> bool:
         return True

@@ -1,6 +1,7 @@
 """Element types, under their names in NumPy, PyTorch and safetensors."""
 
 import dataclasses
+import functools
 import importlib
 from typing import Any
 
@@ -59,10 +60,12 @@ SAFETENSORS_CODE = {name: code for name, (_, code) in _TABLE.items() if code}
 _FLOATS = [name for name in _TABLE if "float" in name]
 
 
+@functools.cache  # NumPy works out a type's name anew each time.
 def is_float(dtype: np.dtype) -> bool:
     return dtype.name in _FLOATS
 
 
+@functools.cache
 def is_inexact(dtype: np.dtype) -> bool:
     return is_float(dtype) or dtype.name.startswith("complex")
 

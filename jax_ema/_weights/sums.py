@@ -1,53 +1,104 @@
-"""Weighted sums of sets of tensors, with one set in memory at a time."""
+"""Weighted sums of sets of weights."""
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jax_ema._errors import CheckpointError, differences
+from jax_ema._errors import CheckpointError, differences, warn
 from jax_ema._weights import dtypes
-from jax_ema._weights.tensors import Tensor
+from jax_ema._weights.tensors import Tensor, cast
+from jax_ema._weights.weights import Weights, as_weights
+
+_CHUNK = 2**16
+_WIDER: dict[int, Any] = {1: np.float32, 2: np.float32, 4: np.float64, 8: np.longdouble}
 
 
-def weighted_sums(
-    sources: Sequence[tuple[str, Callable[[], Mapping[str, Tensor]]]],
-    shares: np.ndarray,
-    base: int,
-    at_least: Any = np.float32,
-) -> list[dict[str, np.ndarray]]:
-    """One sum for each row of `shares`, which adds up to 1. Each source is read at most once.
+def merge(sources: Sequence[Mapping[str, Any]], shares: Iterable[float] | None = None) -> Weights:
+    """The average of several sets of one model's weights, worked out as each tensor is read.
 
-    Only differences from the source `base` are added up, so a constant stays exact and rounding
-    errors stay small. Integers are copied from that source. Floats are `at_least` this wide.
+    The result has the last source's types, and its integer tensors.
+
+    >>> import jax_ema, numpy as np
+    >>> jax_ema.merge([{"w": np.array([1.0])}, {"w": np.array([5.0])}], [3, 1])["w"]
+    array([2.])
+
+    Args:
+        sources: From `read`, or any state dicts.
+        shares: A number for each, scaled to add up to 1. By default they are equal.
     """
-    base_label, open_base = sources[base]
-    first = {name: tensor.load() for name, tensor in open_base().items()}
-    wide = {
-        name: np.promote_types(array.dtype if array.itemsize >= 4 else np.float32, at_least)
-        for name, array in first.items()
-        if dtypes.is_inexact(array.dtype)
-    }
-    sums = [{name: np.zeros(first[name].shape, t) for name, t in wide.items()} for _ in shares]
-    sole = [int(row.argmax()) if np.count_nonzero(row) == 1 else None for row in shares]
+    parts = np.ones(len(sources)) if shares is None else np.array(list(shares), float)
+    if len(parts) != len(sources) or not 0 < parts.sum() < np.inf:
+        raise ValueError(f"shares must be {len(sources)} numbers that have a positive sum.")
+    sets = list(map(as_weights, sources))
+    require_one_model({f"source {number}": one for number, one in enumerate(sets, 1)})
+    if len({one.role for one in sets}) > 1:
+        warn("These are not all the same copy. --weights takes the same one from each.")
+    last, tensors = sets[-1], {}
+    for name, tensor in last.tensors.items():
+        terms = [one.tensors[name] for one in sets]
+        load = functools.partial(_one_sum, name, terms, parts)
+        total = Tensor(tensor.dtype, tensor.shape, load, tuple(term.identity for term in terms))
+        tensors[name] = total if dtypes.is_inexact(tensor.dtype) else tensor
 
-    for index, (label, open_source) in enumerate(sources):
-        if index == base or not shares[:, index].any():
-            continue
-        tensors = open_source()
-        if problems := differences(tensors, first, (label, base_label)):
+    # The sources are one model, so what any of them knows holds for all.
+    ordered = max(reversed(sets), key=lambda one: (False, None, True).index(one.ordered))
+    listed = max(reversed(sets), key=lambda one: (one.buffers is not None, bool(one.parameters)))
+    frameworks = {one.framework for one in sets} - {None}
+    for first, *twins in (group for one in sets for group in one.ties or ()):
+        if all(one.tensors[first].equals(one.tensors[twin]) for one in sets for twin in twins):
+            tensors |= dict.fromkeys(twins, tensors[first])
+    return Weights(
+        {name: tensors[name] for name in ordered},
+        "ema",
+        frameworks.pop() if len(frameworks) == 1 else None,
+        ordered.ordered,
+        listed.parameters,
+        listed.buffers,
+        _nest=last._nest,
+    )
+
+
+def require_one_model(sets: Mapping[str, Weights]) -> None:
+    *_, (last_label, last) = sets.items()
+    for label, other in sets.items():
+        if problems := differences(other.tensors, last.tensors, (label, last_label)):
             raise CheckpointError(
                 f"These are not weights of one model.{problems}\nRemove the odd one."
             )
-        for name, dtype in wide.items():
-            value, origin = np.asarray(tensors[name].load(), dtype), np.asarray(first[name], dtype)
-            gap = np.subtract(value, origin, out=np.zeros_like(value), where=value != origin)
-            for total, share, only in zip(sums, shares[:, index].tolist(), sole, strict=True):
-                if only == index:
-                    total[name][...] = value
-                elif share:
-                    total[name] += share * gap
-    for total, only in zip(sums, sole, strict=True):
-        for name, dtype in wide.items() if only in (None, base) else ():
-            total[name] += np.asarray(first[name], dtype)
-    return [{name: total.get(name, value) for name, value in first.items()} for total in sums]
+
+
+def _one_sum(name: str, terms: list[Tensor], shares: np.ndarray) -> np.ndarray:
+    return weighted_sums(name, terms, shares[None])[0]
+
+
+def weighted_sums(name: str, terms: list[Tensor], shares: np.ndarray) -> list[np.ndarray]:
+    """One sum for each row of `shares`, in the last term's type. It holds one term at a time.
+
+    The sums are twice as wide as the result, so a constant stays exact.
+    """
+    dtype, shape = terms[-1].dtype, terms[-1].shape
+    real = _WIDER[dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize]
+    shares = shares.astype(real) / shares.astype(real).sum(1, keepdims=True)
+    totals = np.zeros(
+        (len(shares), terms[-1].size), np.result_type(real, 1j if dtype.kind == "c" else 1)
+    )
+    chunks = [slice(start, start + _CHUNK) for start in range(0, totals.shape[1], _CHUNK)]
+    for term, column in zip(terms, shares.T, strict=True):
+        values = term.load().reshape(-1) if column.any() else None
+        for chunk in chunks if values is not None else ():
+            _accumulate(totals[:, chunk], values[chunk], column)  # type: ignore[index]
+        del values
+    results = [np.empty(totals.shape[1], dtype) for _ in totals]
+    for (result, total), chunk in itertools.product(zip(results, totals, strict=True), chunks):
+        result[chunk] = cast(name, total[chunk], dtype)
+    return [result.reshape(shape) for result in results]
+
+
+def _accumulate(totals: np.ndarray, values: np.ndarray, shares: np.ndarray) -> None:
+    wide, infinite = values.astype(totals.dtype), np.isinf(values)
+    for total, share in zip(totals, shares, strict=True):
+        if share:  # A mask's infinities keep their sign under a negative share.
+            total += np.where(infinite, wide, share * wide) if infinite.any() else share * wide

@@ -1,9 +1,20 @@
 """Choose the average after training: keep a few snapshots, then make any average from them."""
 
-from jax_ema.posthoc._reconstructing import fit, reconstruct
+from jax_ema.posthoc._reconstructing import fit, reconstruct, weights
 from jax_ema.posthoc._runs import Run, read
 from jax_ema.posthoc._snapshots import Snapshots, profiles
 from jax_ema.posthoc._solver import Fit
 from jax_ema.posthoc._sweeping import Sweep, sweep
 
-__all__ = ["Fit", "Run", "Snapshots", "Sweep", "fit", "profiles", "read", "reconstruct", "sweep"]
+__all__ = [
+    "Fit",
+    "Run",
+    "Snapshots",
+    "Sweep",
+    "fit",
+    "profiles",
+    "read",
+    "reconstruct",
+    "sweep",
+    "weights",
+]

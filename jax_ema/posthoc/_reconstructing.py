@@ -1,23 +1,24 @@
 """Makes any average from a run's snapshots."""
 
-import functools
+import dataclasses
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jax_ema import pytorch
-from jax_ema._core import paths, readers
+from jax_ema._core import readers
 from jax_ema._core.decay import Decay, as_schedule, whole
 from jax_ema._errors import CheckpointError, warn
 from jax_ema._orbax import averages
 from jax_ema._orbax.reading import adopt
-from jax_ema._weights.sums import weighted_sums
-from jax_ema._weights.tensors import Tensor
+from jax_ema._weights import dtypes, sums
+from jax_ema._weights.tensors import cast_lazily
+from jax_ema._weights.weights import Weights
 from jax_ema.posthoc import _solver
 from jax_ema.posthoc._profiles import History, Profile
-from jax_ema.posthoc._runs import Run, StoredAverage, read
+from jax_ema.posthoc._runs import Run, read
 from jax_ema.posthoc._solver import Fit
 
 Folder = str | os.PathLike[str] | Run
@@ -27,7 +28,7 @@ POOR_FIT = 0.25
 
 def fit(folder: Folder, decay: Target, *, count: int | None = None) -> Fit:
     """How well the snapshots give a target, without reading weights. See `reconstruct`."""
-    return fits(opened(folder), [decay], count)[0]
+    return fits(as_run(folder), [decay], count)[0]
 
 
 def reconstruct(
@@ -47,7 +48,7 @@ def reconstruct(
             PyTorch's snapshots, a state dict.
         count: By default the last snapshot's.
     """
-    run = opened(folder)
+    run = as_run(folder)
     if isinstance(decay, Mapping):
         return dict(
             zip(decay, reconstruct(run, list(decay.values()), like=like, count=count), strict=True)
@@ -56,11 +57,23 @@ def reconstruct(
         return reconstruct(run, [decay], like=like, count=count)[0]  # type: ignore[list-item]
     found = fits(run, decay, count)
     warn_of_poor(decay, found)
-    trees = mixed(run, found, count)
-    return [shaped(run, trees.pop(0), like) for _ in found]  # Each is freed once it has moved.
+    return list(build(run, found, count, like))
 
 
-def opened(folder: Folder) -> Run:
+def weights(folder: Folder, decay: Target, *, count: int | None = None) -> Weights:
+    """As `reconstruct`, but worked out as each tensor is read, for `jax_ema.write`."""
+    run = as_run(folder)
+    found = fits(run, [decay], count)
+    warn_of_poor([decay], found)
+    sources, (shares,) = _sources(run, found, count)
+    nest = sources[-1]._nest
+    merged = sums.merge(sources, shares)
+    if merged.framework == "jax":
+        merged = dataclasses.replace(merged, _nest=lambda values: averages.unwrap_nnx(nest(values)))
+    return dataclasses.replace(merged, count=count or run.averages[-1][0])
+
+
+def as_run(folder: Folder) -> Run:
     return folder if isinstance(folder, Run) else read(folder)
 
 
@@ -104,37 +117,45 @@ def warn_of_poor(targets: Sequence[Target], found: Sequence[Fit]) -> None:
         )
 
 
-def mixed(
-    run: Run,
-    found: Sequence[Fit],
-    count: int | None,
-    advance: Callable[[int], None] = lambda done: None,
-) -> list[dict[str, np.ndarray]]:
-    """Each fit's mixture under dotted names. `advance` hears of each stored average."""
+def _sources(run: Run, found: Sequence[Fit], count: int | None) -> tuple[list[Weights], np.ndarray]:
+    """The stored averages that have a share, and those shares.
 
-    def tensors(stored: StoredAverage) -> dict[str, Tensor]:
-        advance(1)
-        return stored.open()[0]
-
-    sources = [(stored.path, functools.partial(tensors, stored)) for stored in run._stored]
+    The last is the latest one up to `count`. It gives the integers, and types of at least float32.
+    """
+    shares = np.stack([one.coefficients for one in found])
     reached = (i for i, stored in enumerate(run._stored) if count is None or stored.count <= count)
-    return weighted_sums(
-        sources, np.stack([f.coefficients for f in found]), max(reached, default=0)
+    base = max(reached, default=0)
+    chosen = [*(int(i) for i in np.flatnonzero(shares.any(0)) if i != base), base]
+    *others, last = sources = [run._stored[index].open() for index in chosen]
+    sums.require_one_model(
+        {run._stored[i].path: one for i, one in zip(chosen, sources, strict=True)}
     )
+    narrow = {
+        k: t for k, t in last.tensors.items() if dtypes.is_float(t.dtype) and t.dtype.itemsize < 4
+    }
+    wide = {name: cast_lazily(name, tensor, np.dtype("float32")) for name, tensor in narrow.items()}
+    return [*others, dataclasses.replace(last, tensors={**last.tensors, **wide})], shares[:, chosen]
 
 
-def nested(run: Run, values: Mapping[str, Any]) -> Any:
-    """Values under dotted names, in the structure of the stored averages."""
-    tree = run._stored[-1].open()[1]
-    if tree is None:
-        return dict(values)
-    return paths.replaced(tree, {path: values[".".join(path)] for path in paths.named(tree)})
+def build(run: Run, found: Sequence[Fit], count: int | None, like: Any) -> Iterator[Any]:
+    """Each fit's average, from one pass over the files. Each leaves the host as it is yielded."""
+    sources, shares = _sources(run, found, count)
+    results: list[dict[str, Any]] = [{} for _ in found]
+    for name, tensor in sources[-1].tensors.items():
+        if dtypes.is_inexact(tensor.dtype):
+            arrays = sums.weighted_sums(name, [one.tensors[name] for one in sources], shares)
+        else:
+            arrays = [tensor.load() for _ in found]
+        for result, array in zip(results, arrays, strict=True):
+            result[name] = array
+    while results:
+        yield _give_structure(results.pop(0), sources[-1], like)
 
 
-def shaped(run: Run, values: dict[str, Any], like: Any) -> Any:
-    """Takes `values` over, and frees each as it moves to its device."""
-    if run._from_pytorch:
+def _give_structure(values: dict[str, Any], source: Weights, like: Any) -> Any:
+    if source.framework != "jax":
         return values if like is None else pytorch.to_flax(values, like)
     if like is not None:
-        return readers.fill(like, [nested(run, values)], adopt)
-    return nested(run, {name: averages.on_device(values.pop(name)) for name in list(values)})
+        return readers.fill(like, [source._nest(values)], adopt)
+    moved = {name: averages.on_device(values.pop(name)) for name in list(values)}
+    return averages.unwrap_nnx(source._nest(moved))

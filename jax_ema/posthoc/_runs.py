@@ -11,15 +11,13 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from jax_ema import presets, pytorch, schedules
-from jax_ema._core import paths, readers
+import jax_ema
+from jax_ema import presets, schedules
 from jax_ema._core.decay import Schedule, whole
 from jax_ema._errors import CheckpointError, listing, warn
-from jax_ema._orbax import averages, lazy
-from jax_ema._orbax.reading import Stored
 from jax_ema._storage import folders
-from jax_ema._weights import dtypes, tensors
-from jax_ema._weights.tensors import Tensor
+from jax_ema._weights import dtypes
+from jax_ema._weights.weights import Weights
 from jax_ema.posthoc import _records
 from jax_ema.posthoc._profiles import History, Profile
 
@@ -33,7 +31,7 @@ class StoredAverage:
     name: str
     path: str
     profile: Profile
-    open: Callable[[], tuple[dict[str, Tensor], Any]]  # Its tensors, and their tree or None.
+    open: Callable[[], Weights]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -42,7 +40,6 @@ class Run:
 
     _stored: list[StoredAverage]
     _epsilon: float
-    _from_pytorch: bool = False
     _scale: int | None = None  # Steps for each unit of the count, where the true steps are unknown.
 
     @property
@@ -120,15 +117,10 @@ def _own(folder: str | os.PathLike[str]) -> Run:
             f"The snapshots {abandoned} in {folder} are from before a restart that took another "
             "course, so they are left out. Delete them to silence this."
         )
-    opened = functools.lru_cache(1)(Stored)
+    open_step = functools.lru_cache(1)(jax_ema.read)
 
-    def load(count: int, name: str) -> tuple[dict[str, Tensor], Any]:
-        stored = opened(steps[count])
-        parts = averages.locate(stored, name)
-        tree, homes = averages.plain(readers.merged(parts.values())), averages.homes(parts)
-        return lazy.tensors(
-            stored, {".".join(path): homes[path] for path in paths.named(tree)}
-        ), tree
+    def load(count: int, name: str) -> Weights:
+        return open_step(steps[count]).ema(name)
 
     stored = [
         StoredAverage(
@@ -147,8 +139,8 @@ def _pytorch(
     to_count: Callable[[int], int],
     scale: int | None = None,
 ) -> Run:
-    def load(path: Path) -> tuple[dict[str, Tensor], Any]:
-        return tensors.lazily(pytorch.read(path).ema()), None
+    def load(path: Path) -> Weights:
+        return jax_ema.read(path).ema()
 
     histories = {which: History(rule) for which, rule in rules.items()}
     files = sorted(files, key=lambda file: int(file["step"]))
@@ -160,8 +152,8 @@ def _pytorch(
             0,
             StoredAverage(count, file["which"], str(path), profile, functools.partial(load, path)),
         )
-    sample = stored[-1].open()[0].values()
+    sample = stored[-1].open().tensors.values()
     epsilons = (
         ml_dtypes.finfo(np.dtype(t.dtype)).eps for t in sample if dtypes.is_inexact(t.dtype)
     )
-    return Run(stored, float(max(epsilons, default=0)), True, scale)
+    return Run(stored, float(max(epsilons, default=0)), scale)

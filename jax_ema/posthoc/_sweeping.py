@@ -57,15 +57,15 @@ def sweep(
         sigma_rels: The widths.
         per_pass: How many averages to hold in host memory, for each pass over the files.
     """
-    run, per_pass = _reconstructing.opened(folder), whole("per_pass", per_pass, 1)
+    run, per_pass = _reconstructing.as_run(folder), whole("per_pass", per_pass, 1)
     widths = sorted(set(map(float, sigma_rels)))
     targets = [schedules.power(sigma_rel=width) for width in widths]
     fits = _reconstructing.fits(run, targets, count)
     _reconstructing.warn_of_poor(targets, fits)
     values = [
-        float(evaluate(_reconstructing.shaped(run, tree, like)))
+        float(evaluate(average))
         for first in range(0, len(fits), per_pass)
-        for tree in _reconstructing.mixed(run, fits[first : first + per_pass], count)
+        for average in _reconstructing.build(run, fits[first : first + per_pass], count, like)
     ]
     losses = dict(zip(widths, values, strict=True))
     best = min(losses, key=lambda width: (math.isnan(losses[width]), losses[width]))

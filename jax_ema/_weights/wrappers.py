@@ -1,8 +1,7 @@
 """Removes the segments that PyTorch's wrappers add to a model's names."""
 
 import collections
-import itertools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from typing import TypeVar
 
 from jax_ema._errors import CheckpointError, listing
@@ -19,7 +18,6 @@ CERTAIN = (
 )
 # DDP's and Opacus's segments, which can also be real children.
 DOUBTFUL = ("module", "_module")
-BATCH_NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 _BESIDE_THE_WRAPPED = "n_averaged"  # AveragedModel keeps this outside its `module`.
 
 
@@ -41,13 +39,15 @@ def strip_prefixes(
         like: The model's own names, as a state dict or a list. It settles whether a `module` is
             a wrapper or a real child.
     """
-    return {new: state_dict[old] for old, new in unwrapped(state_dict, like).items()}
+    return {new: state_dict[old] for old, new in unwrap(state_dict, checked_names(like)).items()}
 
 
-def unwrapped(names: Collection[str], like: Iterable[str] | None = None) -> dict[str, str]:
+def unwrap(names: Collection[str], like: Iterable[str] | None = None) -> dict[str, str]:
     """Each name's clean spelling."""
+    if not may_be_wrapped(names):
+        return dict(zip(names, names, strict=True))
     parts = {name: _segments(name) for name in names}
-    own = {_segments(name) for name in checked_names(like) or ()}
+    own = {_segments(name) for name in like or ()}
     lead = _common_wrappers([p for name, p in parts.items() if name != _BESIDE_THE_WRAPPED])
 
     def stripped(count: int) -> dict[str, tuple[str, ...]]:
@@ -69,6 +69,12 @@ def unwrapped(names: Collection[str], like: Iterable[str] | None = None) -> dict
     return result
 
 
+def may_be_wrapped(names: Iterable[str]) -> bool:
+    """A quick test that spares most large models the work on each name."""
+    text = "\n".join(names)
+    return "module." in text or "_orig_mod." in text
+
+
 def checked_names(like: Iterable[str] | None) -> list[str] | None:
     if like is None:
         return None
@@ -78,19 +84,9 @@ def checked_names(like: Iterable[str] | None) -> list[str] | None:
     return names  # type: ignore[return-value]
 
 
-def shared_start(*names: Sequence[str]) -> int:
-    """How many leading segments the names have in common."""
-    agreeing = (len(set(segments)) == 1 for segments in zip(*names, strict=False))
-    return sum(itertools.takewhile(bool, agreeing))
-
-
-def is_statistic(name: str) -> bool:
-    return name.rpartition(".")[2] in BATCH_NORM_BUFFERS
-
-
-def skeleton(name: str) -> tuple[str, ...]:
+def skeleton(name: str) -> str:
     """What is left of a name without anything that might be a wrapper."""
-    return _without(name.split("."), CERTAIN + DOUBTFUL)
+    return ".".join(_without(name.split("."), CERTAIN + DOUBTFUL)) if "mod" in name else name
 
 
 def _segments(name: str) -> tuple[str, ...]:

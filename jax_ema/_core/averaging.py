@@ -19,7 +19,7 @@ Leaves = dict[Path, Any]
 
 
 @dataclasses.dataclass(frozen=True)
-class Rule:
+class Averaging:
     """Checked settings. `every` and `start` are tracers under `optax.inject_hyperparams`."""
 
     schedules: dict[str, Schedule]
@@ -39,7 +39,7 @@ class Rule:
         def stored(leaves: Leaves) -> Any:
             if self.offload:
                 leaves = {path: placement.to_host(leaf) for path, leaf in leaves.items()}
-            return paths.replaced(tree, absent | leaves)
+            return paths.replace(tree, absent | leaves)
 
         # Counters go where the weights are. Left uncommitted, they would compile the step twice,
         # and Orbax would restore them onto a single device.
@@ -142,7 +142,7 @@ class Rule:
                 )
                 if lost is not None:
                     residuals[path] = lost
-            new = paths.replaced(old[0], averages), paths.replaced(old[1], residuals)
+            new = paths.replace(old[0], averages), paths.replace(old[1], residuals)
             return jax.tree.map(home, new, old)
 
         if timing.is_fixed(self.every, 1) and not schedule._skips:
@@ -167,15 +167,14 @@ class Rule:
             return leaves
         # An Equinox model filled with booleans is callable, yet it is a mask already.
         is_function = callable(self.mask) and all(map(callable, jax.tree.leaves(self.mask)))
-        flags = paths.named(self.mask(tree) if is_function else self.mask)
-        found = {path: paths.ancestor(path, flags) for path in leaves}
-        uncovered = [paths.show(path) for path, flag in found.items() if flag is None]
+        flags = paths.covered(tree, self.mask(tree) if is_function else self.mask)
+        uncovered = [paths.show(path) for path in leaves if paths.is_hole(flags.get(path))]
         if uncovered:
             raise ValueError(
                 "The mask must give True or False for every weight, or for a subtree above it."
                 + listing("not covered", uncovered)
             )
-        return {p: leaves[p] for p, flag in found.items() if flag is not None and flags[flag]}
+        return {path: leaf for path, leaf in leaves.items() if flags[path]}
 
     def _storage(self, weight: jax.Array) -> Any:
         if self.dtype is not None and jnp.issubdtype(weight.dtype, jnp.floating):

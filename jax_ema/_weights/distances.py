@@ -1,0 +1,38 @@
+"""How far apart two sets of weights are."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jax_ema._weights.tensors import Tensor
+from jax_ema._weights.weights import as_weights
+
+_CHUNK = 2**20
+
+
+def diff(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, tuple[float, float]]:
+    """Two distances for each name that has one shape in both sets of weights.
+
+    They are the largest difference, and the differences' norm relative to the larger tensor's.
+
+    >>> import jax_ema, numpy as np
+    >>> jax_ema.diff({"w": np.array([3.0, 4.0])}, {"w": np.array([3.0, 3.0])})
+    {'w': (1.0, 0.2)}
+    """
+    left, right = as_weights(a).tensors, as_weights(b).tensors
+    shared = (name for name in left if name in right and left[name].shape == right[name].shape)
+    return {name: _distances(left[name], right[name]) for name in shared}
+
+
+def _distances(a: Tensor, b: Tensor) -> tuple[float, float]:
+    left, right = a.load().reshape(-1), b.load().reshape(-1)
+    wide = complex if "c" in (a.dtype.kind, b.dtype.kind) else float
+    largest, squares = np.float64(0), np.zeros(3)
+    for start in range(0, len(left), _CHUNK):
+        x, y = (side[start : start + _CHUNK].astype(wide) for side in (left, right))
+        with np.errstate(all="ignore"):
+            gap = np.where((x == y) | (np.isnan(x) & np.isnan(y)), 0, np.abs(x - y))
+            largest = np.maximum(largest, gap.max())
+            squares += [gap @ gap, *(np.sum(np.abs(v[np.isfinite(v)]) ** 2) for v in (x, y))]
+    return float(largest), float(np.sqrt(squares[0] / (squares[1:].max() or 1)))

@@ -1,0 +1,34 @@
+"""Names that are one weight: by their storage or, where a copy has cut that, by their values."""
+
+import collections
+from collections.abc import Mapping
+
+from jax_ema._weights import dtypes
+from jax_ema._weights.tensors import Tensor
+
+
+def by_storage(tensors: Mapping[str, Tensor]) -> list[list[str]]:
+    groups = collections.defaultdict(list)
+    for name, tensor in tensors.items():
+        groups[tensor.identity].append(name)
+    return [names for names in groups.values() if names[1:] and tensors[names[0]].size]
+
+
+def by_value(these: Mapping[str, Tensor], among: Mapping[str, Tensor]) -> dict[str, str]:
+    """For each of `these` that has one, the first other name in `among` with the same bits.
+
+    Weights that were trained apart never agree. Constants do, so they count for nothing.
+    """
+    shapes = {tensor.shape for tensor in these.values() if dtypes.is_inexact(tensor.dtype)}
+    shapes &= {tensor.shape for tensor in among.values()}
+    marks = {name: _mark(t) for name, t in {**among, **these}.items() if t.shape in shapes}
+    first: dict[object, str] = {}
+    for name in filter(marks.__contains__, among):
+        first.setdefault(marks[name], name)
+    alike = {name: first[marks[name]] for name in these if marks.get(name) and marks[name] in first}
+    return {a: b for a, b in alike.items() if a != b and these[a].equals(among[b])}
+
+
+def _mark(tensor: Tensor) -> object:
+    values = tensor.sample(256)
+    return (tensor.shape, hash(values.tobytes())) if (values != values[:1]).any() else None

@@ -1,0 +1,101 @@
+"""Named weights, and the facts that travel with them."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal
+
+import numpy as np
+
+from jax_ema._weights import dtypes, order, ties
+from jax_ema._weights.tensors import Tensor, as_tensor, cast_lazily
+
+Role = Literal["ema", "online", "weights"]
+Framework = Literal["pytorch", "jax"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Weights(Mapping[str, np.ndarray]):
+    """A state dict that reads a tensor each time it is asked for, and keeps none.
+
+    A fact that is None is unknown. `write` stores the facts, and `read` gives them back.
+
+    Attributes:
+        tensors: Each name's `dtype` and `shape`, which need no read.
+        role: "ema", "online", or "weights" if they are not known to be either.
+        framework: Whose names and axis order they have: "pytorch" or "jax".
+        ordered: Whether the names are in the order of the PyTorch model's state dict.
+        parameters: The names that are known to be parameters, in the model's order.
+        buffers: All the other names, if `parameters` is known to be complete.
+        count: The average's counter.
+        settings: What the source says about the decay.
+    """
+
+    tensors: Mapping[str, Tensor]
+    role: Role = "weights"
+    framework: Framework | None = None
+    ordered: bool | None = None
+    parameters: tuple[str, ...] | None = None
+    buffers: tuple[str, ...] | None = None
+    count: int | None = None
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    # Puts a value for each name back into the source's own structure.
+    _nest: Callable[[Mapping[str, Any]], Any] = dict
+    # What else the source holds outside its optimizers, such as Linen's batch statistics.
+    _rest: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self.tensors[name].load()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.tensors)
+
+    def __len__(self) -> int:
+        return len(self.tensors)
+
+    def __repr__(self) -> str:
+        return f"<Weights: {len(self)} tensors, role={self.role!r}, read on demand>"
+
+    @property
+    def ties(self) -> list[list[str]] | None:
+        """The groups of names that are known to be one tensor."""
+        return ties.by_storage(self.tensors) or None
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all the tensors."""
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    def astype(self, dtype: Any) -> "Weights":
+        """The weights with their floats in another type. One that overflows raises when read."""
+        dtype = dtypes.float_dtype(dtype)
+        floats = {name: t for name, t in self.tensors.items() if dtypes.is_float(t.dtype)}
+        narrow = {name: cast_lazily(name, tensor, dtype) for name, tensor in floats.items()}
+        return dataclasses.replace(self, tensors={**self.tensors, **narrow})
+
+    def watch(self, advance: Callable[[int], object]) -> "Weights":
+        """The same weights, which tell `advance` the size of each tensor as it is read."""
+
+        def report(tensor: Tensor) -> Tensor:
+            def load() -> np.ndarray:
+                advance(tensor.nbytes)
+                return tensor.load()
+
+            return dataclasses.replace(tensor, load=load)
+
+        return dataclasses.replace(self, tensors={k: report(t) for k, t in self.tensors.items()})
+
+
+def as_weights(state_dict: Mapping[str, Any]) -> Weights:
+    """Any state dict: from a file, or of NumPy, JAX or PyTorch arrays."""
+    if isinstance(state_dict, Weights):
+        return state_dict
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(
+            f"Expected a state dict, not {type(state_dict).__name__}. Take one from a checkpoint "
+            "with .ema(), .online() or .weights(), or from a Flax model with from_flax."
+        )
+    tensors = {name: as_tensor(name, value) for name, value in state_dict.items()}
+    return Weights(tensors, ordered=order.judge(tensors))
