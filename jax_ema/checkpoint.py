@@ -12,6 +12,7 @@ from jax_ema._core import paths
 from jax_ema._layouts.reading import read
 from jax_ema._orbax import averages, restoring, writing
 from jax_ema._orbax.reading import Stored
+from jax_ema._porting import loading
 
 __all__ = ["load_ema", "restore", "save"]
 
@@ -61,6 +62,8 @@ def load_ema(
 ) -> Any:
     """Reads only the averaged weights from a training checkpoint.
 
+    Another project's average is found as by `jax_ema.read`, also in a msgpack or npz file.
+
     Args:
         path: One checkpoint, or a folder of steps.
         like: The weights, concrete or abstract, as in `ema_params`. An abstract leaf that is not
@@ -70,6 +73,8 @@ def load_ema(
         step: The step to take from a folder; by default the latest finished one.
         at: The path of a subtree, such as `"generator"`, where there are several optimizers.
     """
+    if not averages.is_ours(path, step):
+        return loading.load_average(read(path, step=step, at=at).ema(name), like)
     stored, subtree = Stored(path, step), paths.parse(at or "")
 
     def find_trained() -> paths.Path | None:

@@ -23,7 +23,9 @@ __all__ = [
     "ema_pytorch",
     "karras_ema",
     "lit_ema",
+    "mmdetection",
     "mmengine",
+    "stylegan3",
     "timm",
     "torch_ema",
     "ultralytics",
@@ -118,6 +120,16 @@ def mmengine(momentum: float = 0.0002, interval: int = 1, gamma: float | None = 
     return _copying_first("mmengine", formula, every=whole("interval", interval, 1))
 
 
+def mmdetection(momentum: float = 0.0002, gamma: float = 2000, interval: int = 1) -> Schedule:
+    """MMDetection's `ExpMomentumEMA`, whose momentum falls from 1 over about `gamma` calls."""
+    momentum, scale = number("momentum", momentum, 0, 1), positive("gamma", gamma)
+    return _copying_first(
+        "mmdetection",
+        lambda xp, t: (1 - momentum) * xp.exp(-(t + 1.0) / scale) + momentum,
+        every=whole("interval", interval, 1),
+    )
+
+
 def ultralytics(decay: float = 0.9999, tau: float = 2000) -> Schedule:
     """Ultralytics' `ModelEMA`: `decay * (1 - exp(-n / tau))` on call n."""
     decay, tau = number("decay", decay, 0, 1), positive("tau", tau)
@@ -129,9 +141,16 @@ def ultralytics(decay: float = 0.9999, tau: float = 2000) -> Schedule:
 def edm(
     batch_size: int = 512, ema_halflife_kimg: float = 500, ema_rampup_ratio: float | None = 0.05
 ) -> Schedule:
-    """The half-life rule of EDM and StyleGAN3, counted in thousands of images."""
+    """The half-life rule of EDM, counted in thousands of images."""
     images = 1000 * positive("ema_halflife_kimg", ema_halflife_kimg)
     return schedules.half_life(images / positive("batch_size", batch_size), ema_rampup_ratio)
+
+
+def stylegan3(
+    batch_size: int = 4, ema_kimg: float = 10, ema_rampup: float | None = 0.05
+) -> Schedule:
+    """StyleGAN3's training loop. Its `train.py` sets `ema_kimg` to `batch_size * 10 / 32`."""
+    return edm(batch_size, positive("ema_kimg", ema_kimg), ema_rampup)
 
 
 _Formula = Callable[[ModuleType, Any], Any]

@@ -10,6 +10,7 @@ from jax_ema._layers.kinds import Link
 from jax_ema._layers.rules import Rule, flatten, ignore, kind, rename, split, stack, tie, within
 from jax_ema._layouts.checkpoints import Checkpoint
 from jax_ema._layouts.families import LAYOUTS
+from jax_ema._layouts.parts import Part
 from jax_ema._layouts.reading import read
 from jax_ema._layouts.writing import write_file as write
 from jax_ema._lazy import on_first_use
@@ -24,6 +25,7 @@ __all__ = [
     "LAYOUTS",
     "Checkpoint",
     "Link",
+    "Part",
     "Rule",
     "flatten",
     "from_flax",

@@ -111,3 +111,18 @@ def nnx_step(model, optimizer):
     x = jnp.sin(jnp.arange(24.0)).reshape(6, 4)
     wrt = nnx.DiffState(0, optimizer.wrt)
     optimizer.update(model, nnx.grad(lambda m: ((m(x) - 1) ** 2).mean(), argnums=wrt)(model))
+
+
+def mutated(data, rng):
+    data = bytearray(data)
+    for _ in range(rng.choice([1, 1, 2, 8])):
+        at, other = rng.randrange(len(data)), rng.randrange(len(data))
+        data[at : at + rng.choice([0, 1, 1, 1, 4])] = rng.choice(
+            [
+                bytes([rng.randrange(256)]),
+                b"",
+                b"\xff\xff\xff\x7f",
+                data[other : other + rng.randrange(24)],
+            ]
+        )
+    return bytes(data)

@@ -12,6 +12,7 @@ import zipfile
 import numpy as np
 import pytest
 import safetensors.numpy
+from support import mutated
 
 import jax_ema
 from jax_ema import CheckpointError, pytorch
@@ -209,21 +210,6 @@ def test_a_pickle_of_numpy_arrays(tmp_path):
     for protocol in (2, 5):
         (tmp_path / "f").write_bytes(pickle.dumps(arrays, protocol))
         np.testing.assert_equal(dict(pytorch.read(tmp_path / "f").weights()), arrays)
-
-
-def mutated(data, rng):
-    data = bytearray(data)
-    for _ in range(rng.choice([1, 1, 2, 8])):
-        at, other = rng.randrange(len(data)), rng.randrange(len(data))
-        data[at : at + rng.choice([0, 1, 1, 1, 4])] = rng.choice(
-            [
-                bytes([rng.randrange(256)]),
-                b"",
-                b"\xff\xff\xff\x7f",
-                data[other : other + rng.randrange(24)],
-            ]
-        )
-    return bytes(data)
 
 
 def read_everything(path):

@@ -18,7 +18,7 @@ MAY_IMPORT = {
     "_orbax": BASE | {"_core"},
     "_layouts": BASE | {"_formats", "_orbax"},
     "_layers": {"_errors", "_weights", "_core"},
-    "_porting": BASE | {"_core", "_formats", "_layouts", "_layers"},
+    "_porting": BASE | {"_core", "_formats", "_layouts", "_layers", "_orbax"},
     "posthoc": BASE | PUBLIC | {"_core", "_orbax"},
     "_cli": PUBLIC | {"_errors"},
 }

@@ -25,6 +25,14 @@ CASES = {
         presets.edm(32, 0.3, 0.1),
         lambda n: 0.5 ** (32 / max(1e-8, min(300, 3.2 * (n - 1)))),
     ),
+    "stylegan3": (
+        presets.stylegan3(32),
+        lambda n: 0.5 ** (32 / max(1e-8, min(1e4, 1.6 * (n - 1)))),
+    ),
+    "mmdetection": (
+        presets.mmdetection(0.01, gamma=50),
+        lambda n: 0 if n == 1 else 1 - (0.99 * math.exp(-n / 50) + 0.01),
+    ),
     "edm level": (presets.edm(32, 10, None), lambda n: 0.5 ** (32 / 10_000)),
 }
 

@@ -54,11 +54,16 @@ def inspect(
     ema_at: EmaAt = None,
     online_at: OnlineAt = None,
 ) -> None:
-    """Show what a checkpoint holds, without reading its weights."""
+    """Show what a checkpoint holds, from its index and a few of its values."""
     found = inputs.read(path, at, like, ema_at, online_at).report()
     flags = {"--at": at, "--like": like, "--ema-at": ema_at, "--online-at": online_at}
     if len(found["names"]) > 1:
         flags["--name"] = found["names"][0]
+    if found["is_tentative"]:
+        flags["--weights"] = "ema"
+    models = [part["location"] for part in found["parts"] if part["role"] == "weights"]
+    if len(models) > 1 and not found["names"]:
+        flags["--at"] = models[0]
     if found["needs_like"] and not like:
         flags["--like"] = "names.txt"
     output = "weights.safetensors" if found["copies"][0]["role"] != "ema" else "ema.safetensors"
@@ -125,6 +130,7 @@ def convert(
             overwrite=force,
         )
     display.say(f"Took {' and '.join(ROLES[copy.role] for copy in copies)} from {src}.")
+    display.left_behind(ckpt.parts, {copy.role for copy in copies}, len(ckpt.names) > 1)
     owner = display.FRAMEWORKS[first.framework or ckpt.framework]
     if model:
         display.say(f"Names and axes are now those of {owner}.")

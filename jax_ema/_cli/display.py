@@ -8,6 +8,7 @@ from typing import Any
 
 from jax_ema import Weights
 from jax_ema._errors import describe, printable, printable_lines
+from jax_ema.pytorch import Part
 
 ROLES = {"ema": "the average", "online": "the trained weights", "weights": "the only weights"}
 FRAMEWORKS = {"pytorch": "PyTorch", "jax": "Flax"}
@@ -55,11 +56,32 @@ def report(found: dict[str, Any]) -> None:
             rows.append(
                 ("", "settings: " + ", ".join(f"{k}={v}" for k, v in copy["settings"].items()))
             )
+    if found["step"] is not None:
+        rows.append(("step", str(found["step"])))
+    for group in (group for optimizer in found["optimizers"] for group in optimizer["groups"]):
+        settings = ", ".join(f"{k}={v}" for k, v in group["settings"].items() if v is not False)
+        title = f"{group['kind'] or 'of an unknown kind'} for {group['parameters']} tensors"
+        rows.append(("optimizer", f"{title}: {settings}" if settings else title))
+    for number, part in enumerate(found["parts"]):
+        amount = f"{part['tensors']} tensors, {size(part['bytes'])}"
+        rows.append(("" if number else "parts", f"{part['location']}: {part['role']}, {amount}"))
+        rows.append(("", f"  {part['reason']}"))
     if found["preset"]:
         rows.append(("preset", found["preset"]))
     for warning in found["warnings"]:
         rows += [("" if n else "warning", line) for n, line in enumerate(warning.split("\n"))]
     columns([*rows, ("next", found["next"])])
+
+
+def left_behind(parts: Sequence[Part], taken: set[str], has_several: bool) -> None:
+    """The first part of each role that was taken is the one that was."""
+    firsts = {part.role: part for part in reversed(parts) if part.role in taken}
+    rest = [part for part in parts if firsts.get(part.role) is not part]
+    if has_several:
+        say("Left behind: the other averages.")
+        rest = [part for part in rest if part.role not in taken]
+    if rest:
+        say("Left behind: " + "; ".join(f"{p.location} ({p.role})" for p in rest[:20]) + ".")
 
 
 def command(*words: object) -> str:

@@ -19,6 +19,11 @@ class Contents:
         unordered: The top-level keys whose tensors are not in the model's order; "" for all.
         note: What this package recorded, if it wrote the file.
         aliases: safetensors metadata, where `save_model` maps a dropped tied name to its twin.
+        members: For a folder, the file or subfolder behind each top-level key.
+        main: The member that is the folder's model by its file's name.
+        unread: What lies beside it and was not opened, each with the reason.
+        step: The step that the folder's name gives.
+        doubts: What to tell whoever takes any weights from it.
     """
 
     root: Any
@@ -28,6 +33,14 @@ class Contents:
     unordered: frozenset[str] = frozenset()
     note: dict[str, Any] = dataclasses.field(default_factory=dict)
     aliases: dict[str, str] = dataclasses.field(default_factory=dict)
+    members: dict[str, "Contents"] = dataclasses.field(default_factory=dict)
+    main: str | None = None
+    unread: dict[str, str] = dataclasses.field(default_factory=dict)
+    step: int | None = None
+    doubts: tuple[str, ...] = ()
+
+    def but(self, **changes: Any) -> "Contents":
+        return dataclasses.replace(self, **changes)
 
 
 NO_ORDER = frozenset({""})

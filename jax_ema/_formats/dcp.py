@@ -1,50 +1,64 @@
 """Reads a `torch.distributed.checkpoint` folder: a pickled index of chunks in `.distcp` files."""
 
+import collections
 import functools
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from jax_ema._formats import torch_reader
+from jax_ema._formats import pieces, safetensors_format, torch_reader, zips
 from jax_ema._formats.unpickling import Instance, unpickle
 from jax_ema._storage import limits
 from jax_ema._storage.spans import Span, reading
 from jax_ema._weights import dtypes
-from jax_ema._weights.tensors import Tensor, Unreadable
+from jax_ema._weights.tensors import Shape, Tensor, Unreadable
 
 INDEX = ".metadata"
-Shape = tuple[int, ...]
+_INDEXES = re.compile(r"(__\d+)?\.metadata")  # Without collectives, each rank writes its own.
+# A file, and the offset and length of a record in it.
+Places = dict[tuple[str, Shape], tuple[Span, int, int]]
 
 
-def read(folder: Path, shard: Callable[[str], Path]) -> dict[str, Any]:
-    """The saved dict, nested as it was before saving. `shard` finds a file that the index names."""
-    with reading(folder / INDEX):
-        index = Span.of(folder / INDEX)
-        with index.open() as stream:
+def indexes(children: list[Path]) -> list[Path]:
+    found = [child for child in children if _INDEXES.fullmatch(child.name)]
+    return [child for child in found if child.name == INDEX] or found
+
+
+def read(files: list[Path], shard: Callable[[str], Path]) -> dict[str, Any]:
+    """The saved dict, nested as it was before saving. `shard` finds a file that an index names."""
+    file_of = functools.cache(lambda name: Span.of(shard(name)))
+    places: Places = {}
+    entries = collections.defaultdict(list)
+    keys: dict[str, Any] = {}
+    for file in files:
+        with reading(file), (index := Span.of(file)).open() as stream:
             metadata = unpickle(index, stream, {"torch.Size": _shape}).state
-        file_of = functools.cache(lambda name: Span.of(shard(name)))
-        places = {}
-        for key, place in metadata["storage_data"].items():
-            where = place.state
-            limits.require(not where.get("transform_descriptors"), "its chunks are compressed")
-            file = file_of(_text(where["relative_path"]))
-            with reading(file.path):
-                span = file.part(where["offset"], where["length"])
-            places[_text(key.state["fqn"]), _shape(key.state.get("offset") or ())] = span
+            keys |= metadata.get("planner_data") or {}
+            for name, entry in metadata["state_dict_metadata"].items():
+                entries[name].append(entry)
+            for key, place in metadata["storage_data"].items():
+                where = place.state
+                limits.require(not where.get("transform_descriptors"), "its chunks are compressed")
+                data = file_of(_text(where["relative_path"]))
+                with reading(data.path):
+                    data.part(where["offset"], where["length"])
+                at = _text(key.state["fqn"]), _shape(key.state.get("offset") or ())
+                places[at] = data, where["offset"], where["length"]
 
-        root: dict[str, Any] = {}
-        for name, entry in metadata["state_dict_metadata"].items():
-            *parents, last = (metadata.get("planner_data") or {}).get(name) or (name,)
+    root: dict[str, Any] = {}
+    blobs = functools.cache(_safetensors)
+    with reading(files[0]):
+        for name, ranks in entries.items():
+            *parents, last = keys.get(name) or (name,)
             limits.within(len(parents), limits.NESTING, "levels of nesting")
             node = functools.reduce(lambda d, key: d.setdefault(_text(key), {}), parents, root)
-            is_tensor = entry.name == "TensorStorageMetadata"
+            is_tensor = ranks[0].name == "TensorStorageMetadata"
             node[_text(last)] = (
-                _tensor(name, entry, places) if is_tensor else _value(places[name, ()])
+                _tensor(name, ranks, places, blobs) if is_tensor else _value(*places[name, ()])
             )
-        return root
+    return root
 
 
 def _text(value: Any) -> str:
@@ -57,39 +71,38 @@ def _shape(values: Any) -> Shape:
     return tuple(values)
 
 
-def _value(span: Span) -> Any:
-    with reading(span.path):
-        return torch_reader.read_zip(span)[0]
+def _value(file: Span, offset: int, length: int) -> Any:
+    with reading(file.path):
+        return torch_reader.read_zip(zips.list_members(file.part(offset, length)))[0]
 
 
-def _tensor(
-    name: str, entry: Instance, places: dict[tuple[str, Shape], Span]
-) -> Tensor | Unreadable:
-    properties = entry.state["properties"].state
+def _safetensors(file: Span, offset: int) -> dict[str, Any] | None:
+    """In the safetensors form, all of a file's tensors follow its other records as one block."""
+    if file.read(offset, 4).tobytes() == b"PK\3\4":
+        return None
+    return safetensors_format.read(file.part(offset, file.size - offset))[0]
+
+
+def _tensor(name: str, ranks: list[Instance], places: Places, blobs: Any) -> Tensor | Unreadable:
+    properties = ranks[0].state["properties"].state
     kind = properties["dtype"] if isinstance(properties, dict) else properties[0]
     if kind.name not in dtypes.BY_NAME:
         return Unreadable("its element type has no NumPy equivalent")
-    dtype, shape = dtypes.BY_NAME[kind.name], _shape(entry.state["size"])
-    boxes = {_shape(c.state["offsets"]): _shape(c.state["sizes"]) for c in entry.state["chunks"]}
-    chunks = [(at, size, places[name, at]) for at, size in boxes.items() if math.prod(size)]
-    inside = all(
-        a + n <= m for at, size, _ in chunks for a, n, m in zip(at, size, shape, strict=True)
-    )
-    whole = sum(math.prod(size) for _, size, _ in chunks) == math.prod(shape)
-    limits.require(inside and whole, f"the chunks of {name!r} do not add up to its shape")
-    stored = sum(span.size for *_, span in chunks)
-    limits.within(
-        math.prod(shape) * dtype.itemsize, max(stored, limits.EXPANDED_BYTES), "bytes in one tensor"
-    )
+    dtype, shape = dtypes.BY_NAME[kind.name], _shape(ranks[0].state["size"])
+    chunks = [chunk.state for entry in ranks for chunk in entry.state["chunks"]]
+    sizes = {_shape(chunk["offsets"]): _shape(chunk["sizes"]) for chunk in chunks}
+    records = {at: places[name, at] for at, size in sizes.items() if math.prod(size)}
+    most = max(sum(length for *_, length in records.values()), limits.EXPANDED_BYTES)
+    limits.within(math.prod(shape) * dtype.itemsize, most, "bytes in one tensor")
 
-    def load() -> np.ndarray:
-        array = np.zeros(shape, dtype)
-        for at, size, span in chunks:
-            chunk = _value(span)
-            with reading(span.path):
-                fits = isinstance(chunk, Tensor) and (chunk.dtype, chunk.shape) == (dtype, size)
-                limits.require(fits, f"a chunk of {name!r} does not match the index")
-            array[tuple(slice(a, a + n) for a, n in zip(at, size, strict=True))] = chunk.load()
-        return array
+    def open_chunk(at: Shape) -> Tensor:
+        file, offset, _ = records[at]
+        with reading(file.path):
+            blob = blobs(file, offset)
+            chunk: Tensor = _value(*records[at]) if blob is None else blob[name]
+            fits = isinstance(chunk, Tensor) and (chunk.dtype, chunk.shape) == (dtype, sizes[at])
+            limits.require(fits, f"a chunk of {name!r} does not match the index")
+        return chunk
 
-    return Tensor(dtype, shape, load)
+    boxes = [pieces.Box(at, sizes[at], functools.partial(open_chunk, at)) for at in records]
+    return pieces.from_boxes(name, dtype, shape, boxes)

@@ -1,7 +1,9 @@
 """Turns unpickled objects into plain dicts, lists, numbers and tensors."""
 
+import collections
 import dataclasses
 import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,14 +18,28 @@ from jax_ema._weights.tensors import Tensor, Unreadable
 _LEAVES = (Tensor, Unreadable, str, int, float, type(None))
 
 
-def plain(root: Any, file: Span) -> Any:
-    """A module becomes its state dict, any other object a dict of its attributes, a cycle None."""
-    return _Walk(file).visit(root, 0)
+_JAX_PACKAGES = ("jax", "flax", "optax", "haiku", "jax_ema")
+# A named tuple is pickled without the names of its fields.
+_FIELDS = {
+    "ScaleByAdamState": ("count", "mu", "nu"),
+    "TraceState": ("trace",),
+    "EmaState": ("count", "ema"),
+    "WeightEmaState": ("count", "weight_ema", "residual", "last_decay"),
+}
+
+
+def plain(root: Any, file: Span) -> tuple[Any, bool]:
+    """A module becomes its state dict, any other object a dict of its attributes, a cycle None.
+
+    Also says whether any object was JAX's.
+    """
+    walk = _Walk(file)
+    return walk.visit(root, 0), walk.met_jax
 
 
 class _Walk:
     def __init__(self, file: Span) -> None:
-        self.file = file
+        self.file, self.met_jax = file, False
         self.done: dict[int, tuple[Any, Any, int]] = {}
         self.count = 0  # With each use of a shared object counted, as later walks will meet it.
 
@@ -44,15 +60,28 @@ class _Walk:
 
     def _convert(self, node: Any, depth: int) -> Any:
         if isinstance(node, dict):
-            return {_key(key): self.visit(value, depth) for key, value in node.items()}
+            found = {_key(key): self.visit(value, depth) for key, value in node.items()}
+            if len(found) < len(node):  # Keys that differ, yet are spelled alike.
+                values = (self.visit(value, depth) for value in node.values())
+                found = dict(zip(_tell_apart(map(_key, node)), values, strict=True))
+            kept = ("params", "param_names") if "lr" in node else ()  # An optimizer's group.
+            return found | {k: node[k] for k in kept if found.get(k, 0) is None and node[k]}
         if isinstance(node, list | tuple):
             if len(node) > 10_000 and all(type(x) in (int, float, str) for x in node):
                 return None  # A loss history or a sampler's order, which no layout reads.
             return [self.visit(value, depth) for value in node]
         if not isinstance(node, Instance):
             return None
-        if isinstance(node.maker, Global) and node.maker.module.startswith("numpy"):
+        package = node.maker.module.partition(".")[0] if isinstance(node.maker, Global) else ""
+        if package == "numpy":
             return self._numpy(node)
+        if package in _JAX_PACKAGES and node.args:
+            self.met_jax = True
+            if node.name.endswith("State"):
+                fields = _FIELDS.get(node.name)
+                named = dict(zip(fields, node.args, strict=False)) if fields else None
+                return self.visit(named or {"inner_state": node.args}, depth)
+            return self.visit(node.args[0], depth)  # An array, or a frozen dict.
         if node.name.startswith("_rebuild_"):
             kind = node.name.removeprefix("_rebuild_").replace("_", " ")
             return Unreadable(f"it is not a dense tensor with data ({kind})")
@@ -80,10 +109,12 @@ class _Walk:
             data, kind, shape, fortran = *node.args[:3], node.args[3] == "F"
         else:
             return None
-        if not re.fullmatch("[biufc][0-9]{1,2}", kind.args[0]):
-            return None
-        dtype = np.dtype(kind.args[0])
-        if dtype.name not in dtypes.BY_NAME:
+        code = kind.args[0]
+        if isinstance(code, Global):  # One of ml_dtypes.
+            name = code.name
+        else:
+            name = np.dtype(code).name if re.fullmatch("[biufc][0-9]{1,2}", code) else ""
+        if (dtype := dtypes.BY_NAME.get(name)) is None:
             return None
         span = as_span(data, self.file)
         tensor = view(span, dtype, shape[::-1] if fortran else shape)
@@ -111,4 +142,16 @@ def _attributes(node: Instance) -> dict[Any, Any]:
 
 
 def _key(key: Any) -> str:
-    return str(key) if isinstance(key, str | int | float | Global) else f"<{id(key):x}>"
+    if isinstance(key, tuple):  # As `flax.traverse_util.flatten_dict` makes them.
+        return ".".join(map(_key, key))
+    if isinstance(key, Instance):
+        plain_args = (arg for arg in key.args if isinstance(arg, str | int | float))
+        return f"{key.name}({', '.join(map(str, plain_args))})"
+    return str(key) if isinstance(key, str | bytes | int | float | Global | None) else "object"
+
+
+def _tell_apart(keys: Iterable[str]) -> Iterator[str]:
+    seen: collections.Counter[str] = collections.Counter()
+    for key in keys:
+        seen[key] += 1
+        yield key if seen[key] == 1 else f"{key}#{seen[key]}"

@@ -2,16 +2,28 @@
 
 import functools
 import re
-from pathlib import Path, PureWindowsPath
-from typing import Any
+from pathlib import Path
 
-from jax_ema._errors import CheckpointError, listing
-from jax_ema._formats import dcp, safetensors_format, torch_reader
+from jax_ema._errors import CheckpointError
+from jax_ema._formats import (
+    dcp,
+    members,
+    msgpack_format,
+    npz_format,
+    safetensors_format,
+    shards,
+    torch_reader,
+    zero,
+    zips,
+)
 from jax_ema._formats.contents import NO_ORDER, Contents
+from jax_ema._formats.shards import INDEX_SUFFIX
 from jax_ema._storage import folders, json_files, limits
 from jax_ema._storage.spans import Span, reading
 
-INDEX_SUFFIX = ".index.json"
+_FOLDER_DEPTH = 3
+# The configuration that says something of the weights beside it, by the start of their file's name.
+_CONFIGS = {"diffusion_pytorch_model": "config.json", "adapter_model": "adapter_config.json"}
 
 # How files that are no checkpoint begin, and what to tell their owner.
 _IMPOSTORS = {
@@ -25,44 +37,54 @@ _IMPOSTORS = {
     rb"GGUF": "is a GGUF file, which holds quantised weights. Use the model's PyTorch checkpoint",
     rb"\x89HDF": "is an HDF5 file. Use the model's PyTorch checkpoint",
 }
-# The files of a model folder, as accelerate, diffusers and transformers name them. Best first.
-_MODEL_FILES = [
-    stem + suffix + index
-    for suffix in (".safetensors", ".bin")
-    for stem in ("model", "diffusion_pytorch_model", "pytorch_model")
-    for index in ("", INDEX_SUFFIX)
-]
-_STATE_FILE = re.compile(r"(optimizer|scheduler)(_\d+)?\.bin|custom_checkpoint_\d+\.pkl")
-_MORE_MODELS = re.compile(r"(?:pytorch_)?(model_\d+)\.(safetensors|bin)")
-_WEIGHT_FILE = re.compile(r"[^.].*\.(pt|pth|ckpt|bin|pkl|tar|safetensors)(\.index\.json)?")
 
 
 def open_location(location: folders.Location, step: int | None) -> Contents:
-    if folders.is_orbax(location):
-        from jax_ema._formats import orbax_format
-
-        return orbax_format.read(location, step)
-    if step is not None:
-        raise CheckpointError(f"{location} is not a folder of Orbax steps. Omit step= (--step).")
-    return open_path(Path(location).expanduser())
+    path = Path(location).expanduser()
+    if step is not None and not folders.is_run(path):
+        raise CheckpointError(f"{location} is not a folder of steps. Omit step= (--step).")
+    return open_path(path, step)
 
 
-def open_path(path: Path) -> Contents:
-    index = path.with_name(path.name + INDEX_SUFFIX) if path.name else path
+def open_path(path: Path, step: int | None = None, depth: int = 0) -> Contents:
+    if folders.is_run(path):
+        return _open_run(path, step)
     if path.is_dir():
         with reading(path):
-            return _open_folder(path)
-    contents = _open_file(index if not path.exists() and index.exists() else path)
+            return _open_folder(path, depth)
+    if zero.is_rank_file(path.name) and path.exists():
+        return zero.read(path.parent, _open_file)
+    index = path.with_name(path.name + INDEX_SUFFIX) if path.name else path
+    contents = _open_file(index if not path.exists() and index.exists() else path, True)
+    if shards.is_one_rank(contents):
+        return shards.read_ranks(path.parent, _open_file)
     for dropped, kept in contents.aliases.items():
         if kept in contents.root and dropped != "format":
             contents.root.setdefault(dropped, contents.root[kept])
-    config = path.with_name("config.json")
-    if path.name.startswith("diffusion_pytorch_model") and config.exists():
-        contents.root[config.name] = json_files.read_object(config)
+    for start, name in _CONFIGS.items():
+        if path.name.startswith(start) and path.with_name(name).exists():
+            contents.root[name] = json_files.read_object(path.with_name(name))
+    if (shard := shards.NUMBERED.fullmatch(path.name)) and int(shard[2]) > 1:
+        return contents.but(doubts=("it is one shard of a model. Pass its index for the whole.",))
     return contents
 
 
-def _open_file(path: Path, may_be_index: bool = True) -> Contents:
+def _open_run(path: Path, step: int | None) -> Contents:
+    """One Orbax checkpoint, or one step of a folder of steps."""
+    from jax_ema._formats import orbax_format
+
+    def open_step(child: Path) -> Contents:
+        return orbax_format.read(child) if child.is_dir() else _open_file(child)
+
+    number, chosen, others = folders.choose_step(path, step)
+    contents = open_step(chosen[0]) if len(chosen) == 1 else members.read(path, chosen, open_step)
+    files = path.iterdir() if path.is_dir() else ()
+    others += [file for file in files if members.WEIGHT_FILE.fullmatch(file.name)]
+    unread = {child.name: "it is no part of this step; pass it by itself" for child in others}
+    return contents.but(step=number, unread=contents.unread | unread)
+
+
+def _open_file(path: Path, may_be_index: bool = False) -> Contents:
     with reading(path):
         file = Span.of(path)
         head = file.read(0, min(file.size, 256)).tobytes()
@@ -73,110 +95,63 @@ def _open_file(path: Path, may_be_index: bool = True) -> Contents:
                 root, path, "safetensors", None, frozenset() if note else NO_ORDER, note, aliases
             )
         if head[:4] == b"PK\3\4":
-            root, data = torch_reader.read_zip(file)
-            return Contents(
-                root, path, "torch.save", "pytorch", note=json_files.parse_object(data or "{}")
-            )
+            return _open_zip(zips.list_members(file), path)
         for start, cause in _IMPOSTORS.items():
             if re.match(start, head):
                 raise CheckpointError(f"{path} {cause}.")
+        if msgpack_format.START.match(head):
+            return Contents(msgpack_format.read(file), path, "Flax msgpack", "jax", NO_ORDER)
         is_json = head.translate(None, b"\0\xef\xbb\xbf\xfe\xff").lstrip()[:1] == b"{"
         if may_be_index and (is_json or path.name.endswith(INDEX_SUFFIX)):
-            return _open_index(path)
+            return shards.read_index(path, _open_file)
         limits.require(
             re.match(rb"\x80[\2-\5]|\(d|\}[q(]|c[\w.]+\n", head),
-            "it is cut short, or is not a PyTorch, pickle or safetensors file",
+            "it is cut short, or is not a PyTorch, pickle, safetensors, msgpack or npz file",
         )
-        return Contents(torch_reader.read_pickle(file), path, "pickle")
+        root, is_jax = torch_reader.read_pickle(file)
+        return Contents(root, path, "pickle", *(("jax", NO_ORDER) if is_jax else ()))
 
 
-def _shard(index: Path, name: Any) -> Path:
-    """A file that an index names. It may be a link, as in Hugging Face's cache."""
-    parts = PureWindowsPath(name) if isinstance(name, str) else None
-    if parts is None or parts.anchor or ".." in parts.parts:
-        raise CheckpointError(
-            f"{index} names the shard {name!r}, which is outside its folder. "
-            "Put the shards beside the index, and name them there without a path."
-        )
-    path = index.parent / name
-    if not path.is_file():
-        raise CheckpointError(
-            f"{index} needs the shard {name!r}, which is missing. Download it too."
-        )
-    return path
+def _open_zip(records: list[zips.Member], path: Path) -> Contents:
+    names = [record.info.filename for record in records]
+    if names and all(name.endswith(".npy") for name in names):
+        is_torch = any(name.endswith((".weight.npy", ".bias.npy")) for name in names)
+        is_jax = not is_torch and any("/" in name or "kernel" in name for name in names)
+        return Contents(npz_format.read(records), path, "npz", "jax" if is_jax else None)
+    root, note = torch_reader.read_zip(records)
+    return Contents(root, path, "torch.save", "pytorch", note=json_files.parse_object(note or "{}"))
 
 
-def _open_index(path: Path) -> Contents:
-    homes = json_files.read_object(path).get("weight_map")
-    if not isinstance(homes, dict) or not homes:
-        raise CheckpointError(
-            f"{path} is JSON, but not an index of shards: it has no weight_map. "
-            "Pass the file of weights, or its folder."
-        )
-    files = {name: _shard(path, name) for name in dict.fromkeys(map(str, homes.values()))}
-    shards = {name: _open_file(file, may_be_index=False) for name, file in files.items()}
-    first = next(iter(shards.values()))
-    lost = [f"{key} in {home}" for key, home in homes.items() if key not in shards[home].root]
-    if lost or any(shard.note != first.note for shard in shards.values()):
-        raise CheckpointError(
-            f"The shards of {path} are not all from one save. Download or save them again."
-            + listing("not found", lost)
-        )
-    root = {key: shards[home].root[key] for key, home in homes.items()}
-    for shard in shards.values():
-        root |= {key: value for key, value in shard.root.items() if key not in root}
-    aliases = {key: twin for shard in shards.values() for key, twin in shard.aliases.items()}
-    kind, unordered = f"sharded {first.container}", frozenset() if first.note else NO_ORDER
-    return Contents(root, path, kind, first.framework, unordered, first.note, aliases)
-
-
-def _model_file(folder: Path) -> Path | None:
-    return next((folder / name for name in _MODEL_FILES if (folder / name).exists()), None)
-
-
-def _open_folder(folder: Path) -> Contents:
-    if (folder / dcp.INDEX).is_file():
-        root = dcp.read(folder, functools.partial(_shard, folder / dcp.INDEX))
-        return Contents(root, folder, "torch.distributed.checkpoint", "pytorch", NO_ORDER)
+def _open_folder(folder: Path, depth: int) -> Contents:
+    if depth > _FOLDER_DEPTH:
+        raise members.NothingThere(f"{folder} lies too deep.")
     children = sorted(folder.iterdir())
-    _refuse_other_kinds(folder, children)
-    members = {"model": file} if (file := _model_file(folder)) else {}
-    for child in children:
-        if child.is_dir() and (file := _model_file(child)):
-            members[child.name] = file
-        elif match := _MORE_MODELS.fullmatch(child.name):
-            members[match[1]] = child
-        elif _STATE_FILE.fullmatch(child.name):
-            members[child.stem] = child
-    files = [child for child in children if _WEIGHT_FILE.fullmatch(child.name)]
-    indexes = [file for file in files if file.name.endswith(INDEX_SUFFIX)]
-    only = list(members.values()) or indexes or files
-    if len(only) == 1:
-        return open_path(only[0])
-    if not members:
-        raise CheckpointError(
-            f"{folder} is not one checkpoint. Pass the file or subfolder that you want."
-            + listing("it holds", [child.name for child in files or children][:50])
-        )
-    opened = {name: open_path(file) for name, file in members.items()}
-    unordered = frozenset(
-        name for name, contents in opened.items() if contents.unordered or contents.note
-    )
-    return Contents({k: c.root for k, c in opened.items()}, folder, "folder", None, unordered)
-
-
-def _refuse_other_kinds(folder: Path, children: list[Path]) -> None:
-    names = {child.name for child in children}
-    if any(folder.glob("*_optim_states.pt")) or any(folder.glob("*/*_optim_states.pt")):
-        raise CheckpointError(f"{folder} {DEEPSPEED}")
+    names = [child.name for child in children]
+    if indexes := dcp.indexes(children):
+        root = dcp.read(indexes, functools.partial(shards.find, indexes[0]))
+        return Contents(root, folder, "torch.distributed.checkpoint", "pytorch", NO_ORDER)
     if any(name.endswith(".distcp") for name in names):
         raise CheckpointError(
             f"{folder} lacks {dcp.INDEX}, the hidden index of its .distcp files. Copy that too."
         )
+    is_whole = set(names) & set(members.MODEL_FILES)
+    if not is_whole and any(map(shards.RANK_FILE.fullmatch, names)):
+        return shards.read_ranks(folder, _open_file)
+    if any(map(zero.FILE.fullmatch, names)):
+        sliced = zero.read(folder, _open_file)
+        rest = [child for child in children if not zero.FILE.fullmatch(child.name)]
+        rest = [child for child in rest if members.WEIGHT_FILE.fullmatch(child.name)]
+        return _add_siblings(sliced, rest)
+    if "latest" in names and not is_whole and (folder / "latest").is_file():
+        tag = (folder / "latest").read_bytes()[:256].decode(errors="replace").strip()
+        if tag in names:
+            rest = [child for child in children if members.WEIGHT_FILE.fullmatch(child.name)]
+            return _add_siblings(open_path(folder / tag, None, depth + 1), rest)
+    return members.read(folder, children, functools.partial(open_path, depth=depth + 1))
 
 
-DEEPSPEED = (
-    "holds DeepSpeed ZeRO shards, which are flat slices of the weights. Consolidate them with the "
-    "script that DeepSpeed saved beside them, `python zero_to_fp32.py CHECKPOINT_FOLDER OUTPUT`, "
-    "and read its output."
-)
+def _add_siblings(sliced: Contents, files: list[Path]) -> Contents:
+    """Training scripts keep their average in a file of their own, beside DeepSpeed's."""
+    siblings = {file.name.partition(".")[0]: open_path(file) for file in files}
+    root = {key: sibling.root for key, sibling in siblings.items()} | sliced.root
+    return sliced.but(root=root, unordered=frozenset(k for k, s in siblings.items() if s.unordered))

@@ -7,68 +7,76 @@ import contextlib
 import functools
 import json
 import math
-import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorstore
-from etils import epath
 
+from jax_ema._formats import msgpack_format
 from jax_ema._formats.contents import NO_ORDER, Contents
 from jax_ema._storage import folders, limits
+from jax_ema._storage.spans import Span
 from jax_ema._weights.tensors import Tensor
 
+_PLACEHOLDER = "PLACEHOLDER://"
 _SEQUENCE = 1  # Orbax's code for a key that is a position in a list.
 
 
-def read(location: folders.Location, step: int | None) -> Contents:
+def read(path: Path) -> Contents:
     """With several items, the top level is their names."""
-    items = folders.items(folders.locate(location, step))
+    items = folders.items(folders.absolute(path))
     trees = {}
     for name in items.trees:
         with _reading(items.path):
-            trees[name] = _read_tree(items.root / (name or ""), items.path)
+            trees[name] = _read_tree(items.root / name if name else items.root, items.path)
     root = trees if len(trees) > 1 else trees[items.trees[0]]
-    note = folders.our_record(items.root)
-    return Contents(root, Path(os.fspath(items.path)), "Orbax", "jax", NO_ORDER, note)
+    return Contents(root, items.path, "Orbax", "jax", NO_ORDER, folders.our_record(items.root))
 
 
-def _read_tree(folder: epath.Path, path: epath.Path) -> Any:
-    index = json.loads((folder / folders.TREE_FILE).read_bytes())
-    keys = [entry["key_metadata"] for entry in index["tree_metadata"].values()]
-    kinds = [entry["value_metadata"] for entry in index["tree_metadata"].values()]
-    names = [".".join(str(key["key"]) for key in levels) for levels in keys]
-    limits.require(len(set(names)) == len(names), "it lost data: two arrays share a dotted name")
+def _read_tree(folder: Path, path: Path) -> Any:
+    has_index = (folder / folders.TREE_FILE).exists()
+    index = json.loads((folder / folders.TREE_FILE).read_bytes()) if has_index else {}
     store = _open_store(folder)
     spec = {
         "driver": "zarr3" if index.get("use_zarr3") else "zarr",
         "fill_missing_data_reads": not index.get("store_array_data_equal_to_fill_value"),
     }
-    openers = {
-        name: functools.partial(tensorstore.open, spec, kvstore=store / f"{name}/", read=True)
-        for name, kind in zip(names, kinds, strict=True)
-        if not kind["skip_deserialize"] and kind["value_type"] != "string"
-    }
-    opening = {name: opener() for name, opener in openers.items()}  # All at once, for buckets.
+
+    def begin(name: str) -> Callable[[], Tensor]:
+        """Starts opening an array, so that a bucket gets all the requests at once."""
+        opener = functools.partial(tensorstore.open, spec, kvstore=store / f"{name}/", read=True)
+        opening = opener()
+        return lambda: _tensor(opener, opening.result(), path)
+
+    if (folder / folders.OLD_TREE_FILE).exists():  # It has the structure, and may have the data.
+        tree = msgpack_format.read(Span.of(folder / folders.OLD_TREE_FILE))
+        return _finish(_begin_placeholders(tree, begin))
     root: dict[Any, Any] = {}
-    for name, levels in zip(names, keys, strict=True):
+    names = []
+    for entry in index["tree_metadata"].values():
+        levels, kind = entry["key_metadata"], entry["value_metadata"]
         limits.within(len(levels), limits.NESTING, "levels of nesting")
-        *above, last = (
-            int(k["key"]) if k["key_type"] == _SEQUENCE else str(k["key"]) for k in levels
-        )
-        node = root
-        for key in above:
-            node = node.setdefault(key, {})
-        node[last] = (
-            _tensor(openers[name], opening[name].result(), path) if name in opening else None
-        )
-    return _with_lists(root)
+        keys = [int(k["key"]) if k["key_type"] == _SEQUENCE else str(k["key"]) for k in levels]
+        names.append(".".join(map(str, keys)))
+        node = functools.reduce(lambda inner, key: inner.setdefault(key, {}), keys[:-1], root)
+        is_array = not kind["skip_deserialize"] and kind["value_type"] != "string"
+        node[keys[-1]] = begin(names[-1]) if is_array else None
+    limits.require(len(set(names)) == len(names), "it lost data: two arrays share a dotted name")
+    return _finish(root)
 
 
-def _open_store(folder: epath.Path) -> Any:
-    text = f"{os.fspath(folder)}/"
+def _begin_placeholders(node: Any, begin: Callable[[str], Any]) -> Any:
+    if isinstance(node, dict | list):
+        items = node.items() if isinstance(node, dict) else enumerate(node)
+        return {key: _begin_placeholders(child, begin) for key, child in items}
+    is_placeholder = isinstance(node, str) and node.startswith(_PLACEHOLDER)
+    return begin(node.removeprefix(_PLACEHOLDER)) if is_placeholder else node
+
+
+def _open_store(folder: Path) -> Any:
+    text = f"{folder}/"
     base: Any = text if "://" in text else {"driver": "file", "path": text}
     packed = (folder / "manifest.ocdbt").exists()
     context = tensorstore.Context({"cache_pool#index": {"total_bytes_limit": 2**23}})
@@ -76,15 +84,16 @@ def _open_store(folder: epath.Path) -> Any:
     return tensorstore.KvStore.open(spec, context=context).result()
 
 
-def _with_lists(node: Any) -> Any:
+def _finish(node: Any) -> Any:
+    """Waits for each array, and turns numbered dicts back into lists."""
     if not isinstance(node, dict):
-        return node
-    if node.keys() == set(range(len(node))):
-        return [_with_lists(node[index]) for index in range(len(node))]
-    return {str(key): _with_lists(child) for key, child in node.items()}
+        return node() if callable(node) else node
+    if node and node.keys() == set(range(len(node))):
+        return [_finish(node[index]) for index in range(len(node))]
+    return {str(key): _finish(child) for key, child in node.items()}
 
 
-def _tensor(opener: Callable[[], Any], array: Any, path: epath.Path) -> Tensor:
+def _tensor(opener: Callable[[], Any], array: Any, path: Path) -> Tensor:
     def load() -> np.ndarray:
         with _reading(path):
             return np.asarray(opener().result().read().result())
@@ -95,7 +104,7 @@ def _tensor(opener: Callable[[], Any], array: Any, path: epath.Path) -> Tensor:
 
 
 @contextlib.contextmanager
-def _reading(path: epath.Path) -> Iterator[None]:
+def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # A damaged index or store raises nearly any type.

@@ -1,14 +1,13 @@
 """Reads and writes safetensors, single or sharded.
 
-The library checks each header. The data passes through here, because the library's NumPy side
-has no float8, holds a whole file in memory to write it, and scrambles transposed views.
+The library opens only whole, local files. Its NumPy side also has no float8, holds a whole file in
+memory to write it, and scrambles transposed views.
 """
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any, BinaryIO
-
-import safetensors
 
 from jax_ema._errors import CheckpointError, printable
 from jax_ema._formats.views import View
@@ -23,20 +22,27 @@ _BY_CODE = {code: dtypes.BY_NAME[name] for name, code in dtypes.SAFETENSORS_CODE
 
 def read(file: Span) -> tuple[dict[str, Tensor | Unreadable], dict[str, str], str | None]:
     """The tensors, the other metadata, and this package's note if there is one."""
-    try:
-        with safetensors.safe_open(file.path, "numpy"):
-            pass
-    except safetensors.SafetensorError as error:
-        raise limits.Malformed(f"it is cut short, or its header is damaged ({error})") from error
     length = int.from_bytes(file.read(0, 8).tobytes(), "little")
+    limits.require(length <= file.size - 8, "it is cut short")
+    limits.within(length, limits.JSON_BYTES, "bytes of JSON")
     header = json_files.parse_object(file.read(8, length).tobytes())
     metadata = header.pop("__metadata__", None) or {}
+    limits.require(all(isinstance(v, str) for v in metadata.values()), "its header is damaged")
+    data, end = file.part(8 + length, file.size - 8 - length), 0
+    for start, stop in sorted(entry["data_offsets"] for entry in header.values()):
+        limits.require(start == end <= stop and type(start) is int, "its header is damaged")
+        end = stop
+    limits.require(end == data.size, "it is cut short, or its header is damaged")
 
     def tensor(entry: dict[str, Any]) -> Tensor | Unreadable:
-        dtype, start = _BY_CODE.get(entry["dtype"]), 8 + length + entry["data_offsets"][0]
+        dtype, shape = _BY_CODE.get(entry["dtype"]), tuple(entry["shape"])
         if dtype is None:
             return Unreadable(f"its element type, {entry['dtype']}, has no NumPy equivalent")
-        return View(file, start, dtype, tuple(entry["shape"])).tensor(object())
+        start, stop = entry["data_offsets"]
+        is_shape = all(type(n) is int and 0 <= n < 2**63 for n in shape)
+        if not is_shape or math.prod(shape) * dtype.itemsize != stop - start:
+            raise limits.Malformed("its header is damaged")
+        return View(data, start, dtype, shape).tensor(object())
 
     found = {name: tensor(entry) for name, entry in header.items()}
     note = metadata.pop(_NOTE_KEY, None)

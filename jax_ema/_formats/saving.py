@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jax_ema._formats import safetensors_format, torch_writer
-from jax_ema._formats.opening import INDEX_SUFFIX
+from jax_ema._formats.shards import INDEX_SUFFIX
 from jax_ema._storage.replacing import Writer, replace_files
 from jax_ema._weights.tensors import Tensor
 

@@ -1,16 +1,13 @@
 """Reads what `torch.save` and `pickle` write: the zip, the legacy stream and plain pickles."""
 
 import dataclasses
-import struct
-import zipfile
-import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from jax_ema._formats import objects
+from jax_ema._formats import objects, zips
 from jax_ema._formats.unpickling import Global, Instance, unpickle
 from jax_ema._formats.views import view
 from jax_ema._storage import limits
@@ -41,51 +38,9 @@ class _TypedStorage:
         return self.source.read(start, size)
 
 
-class _Member(NamedTuple):
-    """One record of a zip file."""
-
-    archive: Span
-    info: zipfile.ZipInfo
-
-    @property
-    def path(self) -> Path:
-        return self.archive.path
-
-    @property
-    def size(self) -> int:
-        return self.info.file_size
-
-    def span(self) -> Span:
-        header = self.archive.read(self.info.header_offset, 30).tobytes()
-        limits.require(header[:4] == b"PK\3\4", "a record of its zip archive is damaged")
-        start = self.info.header_offset + 30 + sum(struct.unpack("<HH", header[26:]))
-        stored = self.archive.part(start, self.info.compress_size)
-        if self.info.compress_type == zipfile.ZIP_STORED:
-            return stored
-        limits.require(
-            self.info.compress_type == zipfile.ZIP_DEFLATED, "its compression is unknown"
-        )
-        data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(
-            stored.read(0, stored.size).data, self.size + 1
-        )
-        return self.archive.holding(data)
-
-    def read(self, start: int, size: int) -> np.ndarray:
-        data = self.span().read(start, size)
-        # PyTorch can be told to write 0 in place of the checksum.
-        if size == self.size and self.info.CRC and zlib.crc32(data.data) != self.info.CRC:
-            raise limits.Malformed(f"the checksum of its record {self.info.filename!r} is wrong")
-        return data
-
-
-def read_zip(file: Span) -> tuple[Any, bytes | None]:
+def read_zip(records: list[zips.Member]) -> tuple[Any, bytes | None]:
     """The saved object, and this package's note if the archive has one."""
-    try:
-        with file.open() as stream, zipfile.ZipFile(stream) as archive:
-            infos = archive.infolist()
-    except zipfile.BadZipFile as error:
-        raise limits.Malformed("it is cut short, or its zip directory is damaged") from error
-    members = {info.filename.partition("/")[2]: _Member(file, info) for info in infos}
+    members = {member.info.filename.partition("/")[2]: member for member in records}
     limits.require("data.pkl" in members, "it is a zip archive, but torch.save did not write it")
     limits.require(
         "constants.pkl" not in members,
@@ -109,13 +64,15 @@ def read_zip(file: Span) -> tuple[Any, bytes | None]:
         new = _TypedStorage(_STORAGE_TYPES.get(kind.name), member.size, member, swapped)
         return storages.setdefault(name, new)
 
+    file = records[0].archive
     pickled = file.holding(small("data.pkl") or b"")
     with pickled.open() as stream:
         root = unpickle(pickled, stream, _makers(file), persistent)
-    return objects.plain(root, file), small(NOTE_FILE)
+    return objects.plain(root, file)[0], small(NOTE_FILE)
 
 
-def read_pickle(file: Span) -> Any:
+def read_pickle(file: Span) -> tuple[Any, bool]:
+    """The saved object, and whether it held any of JAX's."""
     with file.open() as stream:
         root = unpickle(file, stream, _makers(file))
         if type(root) is int and root == _LEGACY_MAGIC:
@@ -183,6 +140,11 @@ def _subclass(maker: Global, kind: Any, args: Any, state: Any) -> Any:
     return known(*args) if known else Instance(maker, ())
 
 
+def _jax_array(maker: Global, args: Any, state: Any, *rest: Any) -> Instance:
+    """JAX pickles an array as the recipe for a NumPy one."""
+    return Instance(Global("jax", "Array"), (Instance(maker, args, state),))
+
+
 def _first(value: Any, *rest: Any) -> Any:
     return value
 
@@ -202,6 +164,8 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     "torch._tensor._rebuild_from_type": _subclass,
     "torch._tensor._rebuild_from_type_v2": _subclass,
     "torch.Size": _first,
+    "jax._src.array._reconstruct_array": _jax_array,
+    "jax._src.device_array.reconstruct_device_array": _jax_array,
     "collections.OrderedDict": _mapping,
     "builtins.set": lambda members=(): members,
     "__builtin__.set": lambda members=(): members,

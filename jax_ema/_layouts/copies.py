@@ -5,7 +5,7 @@ import functools
 from typing import Any, Literal
 
 from jax_ema._errors import CheckpointError, listing, warn
-from jax_ema._layouts.tree import Tree, last
+from jax_ema._layouts.tree import Tree, join, last
 from jax_ema._weights import wrappers
 from jax_ema._weights.tensors import Tensor, Tensors, Unreadable
 
@@ -14,13 +14,15 @@ from jax_ema._weights.tensors import Tensor, Tensors, Unreadable
 class Place:
     """A state dict in a file, less the names that start with one of `less`.
 
-    `more` are further locations, where several optimizers each hold a part of one average.
+    `keep` are its only names, where they stand among others. `more` are further locations, where
+    several optimizers each hold a part of one average.
     """
 
     tree: Tree
     location: str
     less: tuple[str, ...] = ()
     more: tuple[str, ...] = ()
+    keep: tuple[str, ...] | None = None
 
     def __str__(self) -> str:
         return self.tree.show(self.location)
@@ -30,6 +32,8 @@ class Place:
         found = self.tree.under(self.location)
         for location in self.more:
             found = found | {k: v for k, v in self.tree.under(location).items() if v is not None}
+        if self.keep is not None:
+            return {name: found[name] for name in self.keep}
         starts = tuple(name + "." for name in self.less)
         return (
             {k: v for k, v in found.items() if not f"{k}.".startswith(starts)} if starts else found
@@ -44,6 +48,14 @@ class Place:
         return {
             wrappers.skeleton(name) for name, value in self.entries.items() if value is not None
         }
+
+    def full_names(self) -> list[str]:
+        """The names of its tensors in the whole file."""
+        tree, names = self.tree, []
+        for at in (self.location, *self.more):
+            found = (k for k, v in tree.under(at).items() if v is not None and k in self.entries)
+            names += [join(tree.base, at, name if at in tree.groups else "") for name in found]
+        return names
 
     def require_whole(self) -> Tensors:
         """The tensors, if they are all of the state dict."""
@@ -82,6 +94,15 @@ class Copies:
             `spare` is theirs.
         collected: The trained weights as of their last swap with the average, listed as it is.
         doubts: What to tell whoever takes the average.
+        scope: The prefix that the trained weights have and the average lacks.
+        reason: Why the average is taken for one, if not by its family.
+        preset: The rule in `jax_ema.presets`, if it is not the family's usual one.
+        tentative: It may be a snapshot and no average, so `weights()` passes it over for `usual`.
+        usual: The weights that the names alone would choose.
+        rivals: Near copies of `weights` that nothing tells apart from it.
+        refusal: Why no weights can be chosen, if so.
+        twins: Where the same average is stored again.
+        aliases: The names that those have.
     """
 
     ema: Place | None = None
@@ -95,6 +116,15 @@ class Copies:
     exchanged: bool = False
     collected: Place | None = None
     doubts: tuple[str, ...] = ()
+    scope: str = ""
+    reason: str | None = None
+    preset: str | None = None
+    tentative: bool = False
+    usual: Place | None = None
+    rivals: tuple[Place, ...] = ()
+    refusal: str | None = None
+    twins: tuple[Place, ...] = ()
+    aliases: tuple[str, ...] = ()
 
     @property
     def model(self) -> Place:

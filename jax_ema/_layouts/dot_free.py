@@ -10,11 +10,14 @@ from jax_ema._layouts.tree import join
 from jax_ema._weights import wrappers
 from jax_ema._weights.tensors import Tensors
 
+_STAND_INS = "_-/|:"  # What a script may put in place of a dot.
+_WORDS = ("ema", "EMA", "shadow")
+
 
 def restore_dots(stored: Tensors, known: list[str]) -> Tensors:
     if not known:
         raise NamesNeeded(
-            "LitEma deletes the dots from its names, and the file has no trained weights to "
+            "the average's names have no dots, and the file has no trained weights to "
             "restore them from. Pass like= (--like), the model's state dict or its names."
         )
     known = list(wrappers.unwrap(known, known).values())
@@ -44,7 +47,7 @@ def restore_dots(stored: Tensors, known: list[str]) -> Tensors:
     )
     if problems:
         raise NamesNeeded(
-            f"LitEma's dot-free names do not match the model's.{problems}\n"
+            f"the average's dot-free names do not match the model's.{problems}\n"
             "Pass like= with the right model's names, or take the trained weights."
         )
     return {names[0]: stored[key] for key, names in fits.items()}
@@ -58,7 +61,16 @@ def _match(keys: Iterable[str], known: list[str], scope: str) -> dict[str, list[
     prefix = scope + "." if scope else ""
     inside = [name.removeprefix(prefix) for name in known if name.startswith(prefix)]
     found: dict[str, list[str]] = {key: [] for key in keys}
-    for fused in ((), wrappers.CERTAIN, (*wrappers.CERTAIN, "_module", "module")):
+    every = (*wrappers.CERTAIN, "_module", "module")
+    for fused in (
+        (),
+        wrappers.CERTAIN,
+        every,
+        (*every, *_STAND_INS),
+        (*every, *_WORDS, *_STAND_INS),
+    ):
+        if all(found.values()):
+            break
         index = collections.defaultdict(list)
         for name in inside:
             index[_fuse(name, fused)].append(join(scope, name))

@@ -44,6 +44,7 @@ def gather(pair: Pair, role: Role, tensors: Tensors) -> Weights:
 def framework_of(place: Place) -> Framework | None:
     """By our note, by the names that only one framework uses, or by the kind of file."""
     contents = place.tree.contents
+    contents = contents.members.get(join(place.tree.base, place.location).split(".")[0], contents)
     if recorded := _RECORDED.get(str(contents.note.get("framework"))):
         return recorded
     if contents.framework and not contents.note.get("layout"):
@@ -54,7 +55,7 @@ def framework_of(place: Place) -> Framework | None:
 
 
 def _structure(place: Place) -> dict[str, Any]:
-    whole, root = place.tree.outer or place.tree, place.tree.contents.root
+    whole, root = place.tree.whole, place.tree.whole.contents.root
     own = [join(place.tree.base, at) for at in (place.location, *place.more)]
     apart = [*own, *optimizers.locations(whole)]
     rest = {

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 
 from jax_ema._formats import opening
-from jax_ema._layouts import search
+from jax_ema._layouts import matching, optimizers, search, words
 from jax_ema._layouts.copies import Copies, Found, Place, place
 from jax_ema._layouts.tree import Tree, join, last, parent
 from jax_ema._weights.tensors import Tensor
@@ -30,7 +30,11 @@ def fixed(
             return {}
         trained = place(tree, online) if online else None
         copies = Copies(Place(tree, ema), trained, count=tree.count(count) if count else None)
-        return {"": search.add_trained(ema, copies) if online and search.says_ema(ema) else copies}
+        if not (online and words.says_ema(ema)):
+            return {"": copies}
+        if trained and not trained.skeletons & Place(tree, ema).skeletons:
+            return {}  # The keys are the family's, and what is under them is not.
+        return {"": matching.add_trained(ema, copies)}
 
     return find
 
@@ -116,6 +120,25 @@ torch_ema = search.holders("shadow_params", _torch_ema)
 lit_ema = search.holders("num_updates", _lit_ema)
 
 
+def mmengine(tree: Tree) -> Found:
+    """Its hook exchanges the two copies for a save. Only the configuration's text has the rule."""
+    marks = ("ema_state_dict.steps", "ema_state_dict.module")
+    found = fixed("state_dict", marks[1], marks=marks, count=marks[0])(tree)
+    preset = "mmdetection" if "ExpMomentumEMA" in str(tree.value("meta.cfg")) else None
+    return {name: copies.but(preset=preset) for name, copies in found.items()}
+
+
+def torchvision(tree: Tree) -> Found:
+    """Its script scales `1 - model_ema_decay` by the images in an update, over the epochs."""
+    found = averaged_model(tree) if tree.has("", "model_ema.n_averaged", "args") else {}
+    names = ("model_ema_decay", "model_ema_steps", "batch_size", "epochs", "world_size")
+    nominal, every, batch, epochs, ranks = (tree.value("args", name) for name in names)
+    settings = tree.settings("args", *names[:2])
+    if all(isinstance(n, int | float) and n > 0 for n in (nominal, every, batch, epochs, ranks)):
+        settings["decay"] = 1 - min(1, (1 - nominal) * ranks * batch * every / epochs)
+    return {name: copies.but(settings=settings) for name, copies in found.items()}
+
+
 def dalle2_decoder(tree: Tree) -> Found:
     found = {}
     for at in tree.subgroups("ema") if tree.has("", "steps", "model.unets") else ():
@@ -136,7 +159,7 @@ def diffusers_folder(tree: Tree) -> Found:
                 count=tree.count(config, "optimization_step"),
                 settings=tree.settings(config, *DIFFUSERS_SETTINGS),
             )
-            found[at] = search.add_trained(at, copies) if at else copies
+            found[at] = matching.add_trained(at, copies) if at else copies
     return found
 
 
@@ -145,7 +168,7 @@ def accelerate(tree: Tree) -> Found:
     found = {}
     for at in tree.subgroups(""):
         if re.fullmatch(r"custom_checkpoint_\d+", at):
-            copies = search.add_trained(at, search.average_at(tree, at))
+            copies = matching.add_trained(at, search.average_at(tree, at))
             if copies.online and copies.naming == "model":
                 found[at] = copies
     return found
@@ -194,8 +217,7 @@ def nemo(tree: Tree) -> Found:
     if "state_dict" not in tree.groups:
         return {}
     if not (named or by_content):
-        is_twin = tree.has(state, "opt", "ema")
-        return {"": Copies(online=Place(tree, "state_dict"))} if is_twin else {}
+        return nemo(Tree.of(opening.open_path(twin))) if not tree.outer and twin.is_file() else {}
     if not named:
         raise search.undecided(
             tree, "NeMo tells its two files apart only by a name that ends in -EMA"
@@ -211,7 +233,10 @@ def nemo(tree: Tree) -> Found:
 
 def _sibling(tree: Tree, name: str, location: str) -> Place | None:
     path = tree.path.with_name(name)
-    return place(Tree.of(opening.open_path(path)), location) if path.is_file() else None
+    opened = [member for member in tree.whole.members.values() if member.path == path]
+    if not opened and not path.is_file():
+        return None
+    return place(opened[0] if opened else Tree.of(opening.open_path(path)), location)
 
 
 def fairseq(tree: Tree) -> Found:
@@ -235,7 +260,8 @@ def composer(tree: Tree) -> Found:
     if kept is None or tree.value(at, "ema_started") is False:
         return {"": Copies(online=model)}
     spare = place(tree, join(at, "ema_model.named_buffers_dict"))
-    copies = Copies(kept, model, settings=tree.settings(at, "smoothing"), spare=spare)
+    count = optimizers.run_step(tree)
+    copies = Copies(kept, model, count=count, settings=tree.settings(at, "smoothing"), spare=spare)
     if tree.value(at, "ema_weights_active"):
         return {"": copies.but(ema=model, online=kept, exchanged=True)}
     return {"": copies}
@@ -243,6 +269,5 @@ def composer(tree: Tree) -> Found:
 
 def dit(tree: Tree) -> Found:
     found = search.by_word(tree) if "ema" in tree.groups else {}
-    return (
-        found if len(found) == 1 and ("model" in tree.groups or len(tree.groups[""]) == 1) else {}
-    )
+    is_plain = len(found) == 1 and all(copies.naming != "dot-free" for copies in found.values())
+    return found if is_plain and ("model" in tree.groups or len(tree.groups[""]) == 1) else {}

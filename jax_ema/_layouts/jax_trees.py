@@ -1,12 +1,11 @@
-"""Finds the copies in a JAX checkpoint, which marks none of them."""
+"""How this package, and the JAX projects that names cannot explain, store an average."""
 
 import collections
 
-from jax_ema._errors import CheckpointError, listing
 from jax_ema._layouts import nesting, optimizers
 from jax_ema._layouts.copies import Copies, Found, Place
 from jax_ema._layouts.optimizers import AVERAGES
-from jax_ema._layouts.tree import Tree, is_within, join, last, parent
+from jax_ema._layouts.tree import Tree, is_within, join, last
 from jax_ema._weights import order
 
 _USUAL_KEYS = ("params", "model")
@@ -16,7 +15,7 @@ def own_averages(tree: Tree) -> Found:
     """The states of `ema` and `averager`. Those over disjoint weights hold parts of one average."""
     states = collections.defaultdict(list)
     for state in tree.holders(AVERAGES):
-        for name in nesting.find(tree.contents.root, join(tree.base, state, AVERAGES)):
+        for name in nesting.find(tree.whole.contents.root, join(tree.base, state, AVERAGES)):
             states[name].append(state)
     found = {}
     for name, holders in sorted(states.items()):
@@ -51,7 +50,7 @@ def find_trained(average: Place) -> Place | None:
 
     Of several, the one nearest to the average, as `params` is within one `TrainState`.
     """
-    tree, home = average.tree.outer or average.tree, join(average.tree.base, average.location)
+    tree, home = average.tree.whole, join(average.tree.base, average.location)
     first, apart = next(iter(average.tensors), ""), [home, *optimizers.locations(tree)]
     starts = [name[: -len(first) - 1] for name in tree.entries if f".{name}".endswith(f".{first}")]
     starts += [name for name in tree.entries if first == nesting.LONE and name not in tree.groups]
@@ -67,17 +66,10 @@ def find_trained(average: Place) -> Place | None:
     return best[0] if len(best) == 1 else None
 
 
-def only_weights(tree: Tree) -> Found:
-    """A bare tree of weights, or the one with a usual name beside an optimizer."""
-    states = optimizers.locations(tree)
-    if tree.base or not states:
-        return {"": Copies(weights=Place(tree, ""))}
-    outside = [at for at in tree.groups if not any(is_within(at, state) for state in states)]
-    usual = [at for at in outside if last(at) in _USUAL_KEYS and at.count(".") < 2]
-    outermost = [at for at in usual if parent(at) not in usual]
-    if len(outermost) != 1:
-        raise CheckpointError(
-            f"{tree.path} holds no average. Pass the location of its weights with at= (--at)."
-            + listing("tensors are at", map(tree.show, tree.choices()))
-        )
-    return {"": Copies(weights=Place(tree, outermost[0]))}
+def openpi(tree: Tree) -> Found:
+    """It moves the average to the item `params`, or the trained weights if there is none."""
+    if not tree.has("", "train_state.ema_params", "params.params", "train_state.params"):
+        return {}
+    if "train_state.ema_params" in tree.groups or "train_state.params" not in tree.groups:
+        return {}
+    return {"": Copies(Place(tree, "params.params"), Place(tree, "train_state.params"))}

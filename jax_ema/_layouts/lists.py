@@ -5,6 +5,7 @@ import collections
 import numpy as np
 
 from jax_ema._errors import CheckpointError, differences, listing
+from jax_ema._layouts import values
 from jax_ema._layouts.names import Named, Names, NamesNeeded
 from jax_ema._weights import order
 from jax_ema._weights.tensors import Tensor, Tensors
@@ -21,16 +22,21 @@ def name_list(stored: Tensors, trained: Names, like: Names | None) -> Named:
     tensors = [stored[str(index)] for index in range(len(stored))]
     like = like and like.unwrap(trained.tensors)
     stated = like is not None and len(like.tensors) == len(tensors)
-    values = {name: tensor for name, tensor in trained.tensors.items() if tensor}
+    weights = {name: tensor for name, tensor in trained.tensors.items() if tensor}
     errors = []
     for names in _orders(trained, like, stated):
         try:
-            found = _follow(tensors, names, values, stated)
-            unconfirmed = _check_values(found, values)
+            found = _follow(tensors, names, weights, stated)
+            unconfirmed = _check_values(found, weights)
         except NamesNeeded as error:
             errors.append(error)
             continue
         return Named(found, _doubt(found, unconfirmed, names, stated))
+    found = {} if like and like.ordered else _by_values(tensors, weights)
+    if found and (not trained.ordered or list(found) == [k for k in weights if k in found]):
+        return Named(
+            found, "its average is a list without names, paired with the weights by value."
+        )
     unordered = "nothing keeps the model's order: safetensors and sets have none"
     raise errors[0] if errors else _unnamed(tensors, f", and {unordered}")
 
@@ -45,11 +51,11 @@ def _orders(trained: Names, like: Names | None, stated: bool) -> list[Names]:
     return [n for n in (trained, like) if n and n.tensors and n.ordered is not False]
 
 
-def _follow(tensors: list[Tensor], names: Names, values: Tensors, stated: bool) -> Tensors:
+def _follow(tensors: list[Tensor], names: Names, weights: Tensors, stated: bool) -> Tensors:
     known = {name: tensor for name, tensor in names.tensors.items() if tensor}
     if stated:
         found = dict(zip(names.tensors, tensors, strict=True))
-        model = {name: tensor for name, tensor in (values | known).items() if name in found}
+        model = {name: tensor for name, tensor in (weights | known).items() if name in found}
         if problems := differences({k: found[k] for k in model}, model, ("the list", "the model")):
             raise NamesNeeded(f"its list does not follow these names.{problems}\n{_PASS_LIKE}.")
         return found
@@ -60,6 +66,29 @@ def _follow(tensors: list[Tensor], names: Names, values: Tensors, stated: bool) 
     if fit is None:
         raise _unnamed(tensors, ", and their shapes do not settle which weights they are")
     return {pool[index]: tensor for index, tensor in zip(fit, tensors, strict=True)}
+
+
+def _by_values(tensors: list[Tensor], trained: Tensors) -> Tensors:
+    """Each tensor under the name of the one weight that is far nearer to it than any other."""
+    groups, pools = collections.defaultdict(list), collections.defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        groups[tensor.shape].append(index)
+    for name in order.possible_parameters(trained):
+        pools[trained[name].shape].append(name)
+    names: dict[int, str] = {}
+    for shape, indexes in groups.items():
+        pool = pools[shape]
+        if not len(indexes) <= len(pool) <= _SUSPECTS * 4:
+            return {}
+        theirs = np.array([trained[name].sample(_SAMPLE) for name in pool])
+        margin = min(1 / 4, 1e-4 ** (1 / max(1, theirs.shape[1])))
+        for index in indexes:
+            gaps = ((theirs - tensors[index].sample(_SAMPLE)) ** 2).sum(1)
+            if len(pool) > 1 and not gaps.min() < margin * np.partition(gaps, 1)[1]:
+                return {}
+            names[index] = pool[gaps.argmin()]
+    found = {names[index]: tensor for index, tensor in enumerate(tensors)}
+    return found if len(found) == len(tensors) and values.are_near(found, trained) else {}
 
 
 def _unnamed(tensors: list[Tensor], cause: str) -> NamesNeeded:

@@ -45,6 +45,16 @@ def for_ties(entries: Mapping[str, Tensor]) -> dict[str, Any]:
     return {"twins": {name: first for first, *rest in ties.by_storage(entries) for name in rest}}
 
 
+def find(tree: Tree) -> Tree | None:
+    """The checkpoint if it has a note, or else the one member whose note says it is an average."""
+    is_whole = not tree.base or tree.base in tree.whole.contents.members
+    if is_whole and "weights" in tree.contents.note:
+        return tree
+    keys = [k for k, m in tree.contents.members.items() if m.note.get("weights") == "ema"]
+    keys = [key for key in keys if key == tree.contents.main] or keys
+    return tree.members[keys[0]] if len(keys) == 1 and not tree.base else None
+
+
 def read(tree: Tree, like: Names | None) -> tuple[str, Pair]:
     """The layout and the copies of a checkpoint that has a note."""
     note = tree.contents.note
@@ -59,4 +69,5 @@ def read(tree: Tree, like: Names | None) -> tuple[str, Pair]:
     copies = copies.but(count=count, settings=copies.settings | note.get("settings", {}))
     names, listed = (wrappers.checked_names(note.get(key)) for key in ("names", "listed"))
     own = None if names is None else Names(dict.fromkeys(names), False)
+    copies = copies.but(reason="The note that jax_ema left in the file says so.")
     return layout, Pair(copies, like or own, listed)

@@ -1,84 +1,206 @@
-"""Finds optimizers' states in a file, and the name of PyTorch's parameter at each position."""
+"""Finds optimizers' states in a file, and tells their kind."""
 
 import collections
 import dataclasses
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Mapping
+from typing import Any
 
-from jax_ema._errors import CheckpointError, describe, listing, warn
+from jax_ema._errors import CheckpointError, listing
 from jax_ema._layouts.tree import Tree, is_within, join, last, parent, parse
-from jax_ema._weights import wrappers
-from jax_ema._weights.order import first_fit, only_fit, possible_parameters
-from jax_ema._weights.tensors import Tensor, Tensors
+from jax_ema._weights.tensors import Shape, Tensor, Tensors
 
 AVERAGES = "weight_ema"  # The field by which this package's own state is known.
-_HOLDERS = ("opt_state", "inner_state", "inner_states", "inner_opt_state", "acc_grads")
-_OPTAX_FIELDS = {"count", "mu", "nu", "nu_max", "trace", "sum_of_squares", "v", "v_row", "v_col"}
-_STEP_KEYS = ("global_step", "step", "steps", "iteration", "iter", "meta.iter")
+_HOLDERS = (
+    *("opt_state", "opt_states", "inner_state", "inner_states", "inner_opt_state", "acc_grads"),
+    "param_states",
+)
+OPTAX_FIELDS = {"count", "mu", "nu", "nu_max", "trace", "sum_of_squares", "v", "v_row", "v_col"}
+_OPTAX_MOMENT = re.compile(r"(?:.*?\.)??(mu|nu|nu_max|trace|sum_of_squares|v_row)\.(.+)")
+_STEP_KEYS = (
+    *("global_step", "global_steps", "step", "steps", "num_steps", "train_steps", "iteration"),
+    *("iter", "meta.iter", "timestamp.Timestamp.batch", "timestamp.batch"),
+)
+# Each kind, with the fields of its state and the settings that give it away. The first fit counts.
+_KINDS = (
+    ("Muon", "ns_steps"),
+    ("Muon", "use_muon"),
+    ("Muon", "ns_coeffs"),
+    ("AMSGrad", "max_exp_avg_sq"),
+    ("AMSGrad", "nu_max"),
+    ("Adamax", "exp_inf"),
+    ("NAdam", "mu_product"),
+    ("Adafactor", "exp_avg_sq_row"),
+    ("Adafactor", "row_var"),
+    ("Adafactor", "v_row"),
+    ("schedule-free", "weight_lr_power"),
+    ("8-bit Adam", "state1 state2"),
+    ("LAMB", "exp_avg trust_clip"),
+    ("Adam", "exp_avg exp_avg_sq amsgrad"),
+    ("RAdam", "exp_avg exp_avg_sq decoupled_weight_decay"),
+    ("Adam", "exp_avg exp_avg_sq"),
+    ("Adam", "mu nu"),
+    ("Adam", "grad_ema grad_sq_ema"),
+    ("Adadelta", "acc_delta"),
+    ("RMSprop", "square_avg"),
+    ("RMSprop", "nu"),
+    ("Adagrad", "sum"),
+    ("Adagrad", "sum_of_squares"),
+    ("Lion", "exp_avg betas"),
+    ("Lion", "mu"),
+    ("ASGD", "ax"),
+    ("Rprop", "step_size"),
+    ("LARS", "trust_coeff"),
+    ("SGD", "dampening"),
+    ("SGD", "momentum_buffer"),
+    ("SGD", "trace"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """Parameters that share their settings. `kind` is None if it is none that we know."""
+
+    kind: str | None
+    settings: dict[str, Any]
+    positions: range
 
 
 @dataclasses.dataclass(frozen=True)
 class Optimizer:
-    """`slots` has each position's tensors, such as `exp_avg`; none for a frozen parameter."""
+    """`slots` has each position's tensors, such as `exp_avg`; none for a frozen parameter.
+
+    `keys` are what the file calls each position.
+    """
 
     location: str
     slots: list[Tensors]
+    keys: list[str]
     names: list[str] | None
     steps: set[int]
+    groups: list[Group]
 
-    def shapes(self) -> list[tuple[int, ...] | None]:
-        return [next((tensor.shape for tensor in slot.values()), None) for slot in self.slots]
+    def shapes(self) -> list[Shape | None]:
+        return [max((t.shape for t in slot.values()), key=len, default=None) for slot in self.slots]
 
 
 def locations(tree: Tree) -> list[str]:
     """Where the optimizers' states are."""
-    if not tree.is_jax:
-        return [parent(at) for at in tree.containers if last(at) == "param_groups"]
-    found: list[str] = []
-    for at in (at for at in tree.containers if at in tree.groups and _is_optax(tree, at)):
-        while last(at).isdecimal() and parent(at):  # The whole chain.
-            at = parent(at)
-        if not any(is_within(at, outer) for outer in found):
+    if "optimizers" not in tree.memory:
+        found = tree.holders("param_groups")
+        is_torch = tree.contents.framework == "pytorch"
+        for at in () if is_torch else (at for at in tree.groups if _is_optax(tree, at)):
+            while last(at).isdecimal() and parent(at):  # The whole chain.
+                at = parent(at)
             found.append(at)
-    return found
+        tree.memory["optimizers"] = [
+            at
+            for at in dict.fromkeys(found)
+            if not any(at != outer and is_within(at, outer) for outer in found)
+        ]
+    return list(tree.memory["optimizers"])
 
 
 def _is_optax(tree: Tree, at: str) -> bool:
     """A model may have a layer called `mu`, but that has no count and stands in no chain."""
-    if last(at) in _HOLDERS or tree.has(at, AVERAGES):
-        return True
-    if not tree.groups[at].keys() <= _OPTAX_FIELDS:
+    key, fields = last(at), tree.groups[at]
+    if key in _HOLDERS or AVERAGES in fields:
+        return tree.is_jax or key == "opt_state"
+    if key in ("opt", "optimizer", "optimizer_state") and tree.is_jax:
+        return all(field.isdecimal() for field in fields)
+    if not fields.keys() <= OPTAX_FIELDS:
         return False
-    if (
-        last(at).isdecimal()
-        and tree.entries.get(join(parent(at), str(int(last(at)) + 1)), 0) is None
-    ):
-        return True
-    return (
-        len(tree.groups[at]) > 1 and getattr(tree.entries.get(join(at, "count")), "shape", 0) == ()
-    )
+    following = join(parent(at), str(int(key) + 1)) if key.isdecimal() and len(key) < 9 else at
+    if following not in tree.groups and tree.has(following):
+        return not isinstance(tree.entries.get(following), Tensor)
+    return len(fields) > 1 and getattr(tree.entries.get(join(at, "count")), "shape", 0) == ()
 
 
 def read(tree: Tree, location: str) -> Optimizer:
-    lists: dict[str, dict[tuple[int, int], object]] = {"params": {}, "param_names": {}}
-    for key, value in tree.under(join(location, "param_groups")).items():
-        match key.split("."):
-            case [group, field, index] if field in lists and (group + index).isdecimal():
-                lists[field][int(group), int(index)] = value
-    ids, names = ([str(found[at]) for at in sorted(found)] for found in lists.values())
+    groups = _read_groups(tree, join(location, "param_groups"))
+    if not groups:
+        return _read_optax(tree, location)
     state: dict[str, Tensors] = collections.defaultdict(dict)
-    steps = set()
+    steps = []
     for key, value in tree.under(join(location, "state")).items():
         if last(key) == "step":
-            steps.add(tree.count(location, "state", key) or 0)
+            steps.append(key)
         elif isinstance(value, Tensor):
             state[parent(key)][last(key)] = value
-    if not state.keys() <= set(ids):
+    keys: list[str] = []
+    names: list[str] = []
+    described = []
+    for group in groups:
+        own = list(map(str, group.pop("params", ())))
+        names += map(str, group.pop("param_names", ()))
+        marks = {field for key in own for field in state[key]}
+        span = range(len(keys), len(keys) + len(own))
+        described.append(Group(_kind(marks, group), group, span))
+        keys += own
+    if not state.keys() <= set(keys):
         raise CheckpointError(
             f"{tree.path}: the optimizer has state for parameters that it does not list."
         )
-    if not all(index.isdecimal() for index in ids):
-        names = ids  # torch.distributed.checkpoint lists names in place of numbers.
-    return Optimizer(location, [state[index] for index in ids], names or None, steps)
+    if not all(key.isdecimal() for key in keys):
+        names = keys  # torch.distributed.checkpoint lists names in place of numbers.
+    # Each is a read of its own, and they nearly always agree.
+    counts = {tree.count(location, "state", key) or 0 for key in steps[:: len(steps) // 16 + 1]}
+    return Optimizer(location, [state[k] for k in keys], keys, names or None, counts, described)
+
+
+def _read_groups(tree: Tree, location: str) -> list[dict[str, Any]]:
+    """A flattened optimizer has a group under each parameter's name."""
+    entries = tree.under(location)
+    owners = {
+        parent(key): None for key in entries if last(key) == "lr" or key.endswith(".params.0")
+    }
+    groups: dict[str, dict[str, Any]] = {}
+    for key, value in entries.items():
+        index = last(key) if last(key).isdecimal() and len(last(key)) < 9 else None
+        field = parent(key) if index else key
+        owner = parent(field)
+        if owner in owners or owner.isdecimal():
+            group = groups.setdefault(owner, {})
+            value = tree.value(location, key) if isinstance(value, Tensor) else value
+            if index is None:
+                group[last(field)] = value
+            elif isinstance(items := group.setdefault(last(field), {}), dict):
+                items[int(index)] = value
+    return [
+        {"params": () if owner.isdecimal() else (owner,)}
+        | {
+            k: tuple(v[i] for i in sorted(v)) if isinstance(v, dict) else v
+            for k, v in group.items()
+            if v is not None
+        }
+        for owner, group in sorted(groups.items(), key=lambda g: g[0].zfill(9) * g[0].isdecimal())
+    ]
+
+
+def _read_optax(tree: Tree, location: str) -> Optimizer:
+    slots: dict[str, Tensors] = collections.defaultdict(dict)
+    counts, marks = [], set()
+    for key, value in tree.under(location).items():
+        if not isinstance(value, Tensor) or AVERAGES in key:
+            continue
+        if match := _OPTAX_MOMENT.fullmatch(key):
+            slots[match[2]][match[1]] = value
+        elif last(location) == "param_states":  # flax.optim has the fields under each name.
+            slots[parent(key)][last(key)] = value
+        elif last(key) == "count" and not tree.has(join(location, parent(key)), AVERAGES):
+            counts.append(key)
+        marks.add(last(key))
+    marks = {field for slot in slots.values() for field in slot} | marks & {"ns_coeffs"}
+    found = [join(location, key) for key in tree.under(location) if "hyperparams." in key]
+    group = Group(_kind(marks, {}), {last(at): tree.value(at) for at in found}, range(len(slots)))
+    steps = {tree.count(location, key) or 0 for key in counts[:1]}
+    return Optimizer(location, list(slots.values()), list(slots), list(slots), steps, [group])
+
+
+def _kind(fields: set[str], settings: Mapping[str, Any]) -> str | None:
+    marks = fields | {key for key, value in settings.items() if key != "use_muon" or value}
+    kind = next((kind for kind, needed in _KINDS if marks.issuperset(needed.split())), None)
+    return "AdamW" if kind == "Adam" and settings.get("decoupled_weight_decay") else kind
 
 
 def choose(tree: Tree, location: str | None, weights: Mapping[str, Tensor]) -> Optimizer:
@@ -101,106 +223,12 @@ def choose(tree: Tree, location: str | None, weights: Mapping[str, Tensor]) -> O
 
 
 def run_step(tree: Tree) -> int | None:
-    """The step that the training script saved, for optimizers that do not count."""
-    return next((n for key in _STEP_KEYS if (n := tree.count(key)) is not None), None)
+    """The step that the training script saved: at the top, or else beside an optimizer."""
+    above = [at for state in locations(tree) for at in (parent(parent(state)), parent(state))]
+    counts = (tree.count(at, key) for at in ("", "state", *above) for key in _STEP_KEYS)
+    return next((count for count in counts if count is not None), None)
 
 
 def scheduler_step(tree: Tree) -> int | None:
     counts = {tree.count(key) for key in tree.entries if last(key) == "last_epoch"}
     return counts.pop() if len(counts) == 1 else None
-
-
-def by_name(
-    optimizer: Optimizer,
-    weights: Mapping[str, Tensor],
-    order: list[str] | None,
-    trainable: Collection[str],
-    param_names: list[str] | None,
-) -> dict[str, Tensors]:
-    """Each parameter's state. `order` is the model's order of names, if the file keeps it."""
-    if not any(optimizer.slots):
-        return {}
-    given = param_names or optimizer.names
-    if given is None:
-        names = _assume_names(optimizer, weights, order, trainable)
-    elif len(given) == len(optimizer.slots) == len(set(given)):
-        names = _add_scope(list(wrappers.unwrap(given, weights).values()), weights)
-    else:
-        raise CheckpointError(
-            f"The optimizer has {len(optimizer.slots)} parameters, "
-            f"but {len(set(given))} different names were "
-            "given. param_names lists every parameter of every group in order, frozen ones too."
-        )
-    found = {name: slot for name, slot in zip(names, optimizer.slots, strict=True) if slot}
-    wrong = [
-        f"{name}: {describe(tensor)} in the optimizer's {field}, "
-        + (f"{describe(weights[name])} in the model" if name in weights else "not in the model")
-        for name, slot in found.items()
-        for field, tensor in slot.items()
-        if tensor.shape and (name not in weights or weights[name].shape != tensor.shape)
-    ]
-    if wrong:
-        raise CheckpointError(
-            f"The optimizer's state does not fit these names.{listing('names', wrong)}\n"
-            "Pass param_names=, in the order of the optimizer's groups."
-        )
-    return found
-
-
-def _add_scope(names: list[str], weights: Mapping[str, Tensor]) -> list[str]:
-    """An optimizer that was built on a child names its parameters from there."""
-    scopes = [key.removesuffix(names[0]) for key in weights if ("." + key).endswith("." + names[0])]
-    fitting = [scope for scope in scopes if all(scope + name in weights for name in names)]
-    return [fitting[0] + name for name in names] if len(fitting) == 1 else names
-
-
-def _assume_names(
-    optimizer: Optimizer,
-    weights: Mapping[str, Tensor],
-    order: list[str] | None,
-    trainable: Collection[str],
-) -> list[str]:
-    shapes = optimizer.shapes()
-    everything = possible_parameters({name: weights[name] for name in order or weights})
-    trained = [name for name in everything if name in trainable]
-    pool = trained if len(trained) == len(shapes) < len(everything) else everything
-    orders = {
-        "the model's order": pool,
-        "matrices first, then the rest": sorted(pool, key=lambda n: len(weights[n].shape) < 2),
-    }
-    fits: dict[tuple[str, ...], str] = {}
-    unsettled = False
-    for label, names in orders.items():
-        available = [weights[name].shape for name in names]
-        places = only_fit(shapes, available)
-        if places is not None:
-            chosen = (
-                names[i] if shape is not None else ""
-                for i, shape in zip(places, shapes, strict=True)
-            )
-            fits.setdefault(tuple(chosen), label)
-        else:
-            unsettled |= first_fit(shapes, available) is not None
-    if order is None:
-        cause = "the file does not keep the model's order either"
-    elif len(fits) == 1 and not unsettled:
-        ((chosen_names, label),) = fits.items()
-        warn(
-            f"The optimizer's state has no names. Assumed {label}, the only order that fits every "
-            "shape. Pass param_names= to state the order."
-        )
-        return list(chosen_names)
-    else:
-        cause = (
-            "more than one order fits its shapes"
-            if fits or unsettled
-            else "no usual order fits its shapes"
-        )
-    raise CheckpointError(
-        f"The optimizer's state goes by position, and {cause}. Pass param_names=: the name of "
-        "every parameter of every group in order, frozen ones too."
-        + listing(
-            "positions",
-            (f"{i}: {'no state' if s is None else list(s)}" for i, s in enumerate(shapes)),
-        )
-    )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Iterable
 
 from jax_ema._errors import CheckpointError, differences
@@ -35,9 +36,8 @@ class Pair:
         if place is None:
             return {}
         if copies.exchanged:
-            return self._complete(
-                self._partial(place, self.averaged.tensors), self.averaged.tensors
-            )
+            full = self.averaged.tensors
+            return self._complete(self._name(place, full).tensors, full)
         clean = _clean(place, like)
         # A `module` inside a name is a wrapper if the average has the same weight without it.
         if like is None and copies.ema and copies.naming == "model" and not place.tree.is_jax:
@@ -51,12 +51,7 @@ class Pair:
         assert copies.ema is not None
         if copies.exchanged:
             return Named(_clean(copies.ema, self._own_names))
-        if copies.naming == "position":
-            return self.name_list(copies.ema)
-        if copies.naming == "dot-free":
-            known = self.listed or self.online or self._own_names or ()
-            return Named(dot_free.restore_dots(copies.ema.require_whole(), list(known)))
-        return Named(self._partial(copies.ema, self.online))
+        return self._name(copies.ema, self.online)
 
     @functools.cached_property
     def ema(self) -> Tensors:
@@ -65,12 +60,22 @@ class Pair:
             return self.averaged.tensors
         return self._complete(self.averaged.tensors, self.online)
 
-    def name_list(self, place: Place) -> Named:
+    def _name(self, place: Place, full: Tensors) -> Named:
+        """The copy that may be partial, under the names of the full one."""
+        if self.copies.naming == "position":
+            return self.name_list(place, full)
+        if self.copies.naming == "dot-free":
+            known = self.listed or full or self._own_names or ()
+            return Named(dot_free.restore_dots(place.require_whole(), list(known)))
+        return Named(self._partial(place, full))
+
+    def name_list(self, place: Place, full: Tensors) -> Named:
         stored = place.require_whole()
-        if stored.keys() <= self.online.keys():
+        if stored.keys() <= full.keys():
             return Named(stored)  # The numbers are names: the model is a ParameterList.
         like = Names(dict.fromkeys(self.listed), True) if self.listed else self.like
-        return lists.name_list(stored, Names(self.online, ordering(self.copies.model)), like)
+        numbered = {(re.findall("[0-9]+", name) or [name])[-1]: t for name, t in stored.items()}
+        return lists.name_list(numbered, Names(full, ordering(self.copies.model)), like)
 
     def require_fit(self, partial: Tensors, full: Tensors) -> None:
         strays = partial.keys() - full.keys()
@@ -83,7 +88,10 @@ class Pair:
             )
 
     def _partial(self, place: Place, full: Tensors) -> Tensors:
-        tensors = _clean(place, full or self._own_names)
+        scope = self.copies.scope
+        inside = [name[len(scope) :] for name in full if name.startswith(scope)] if scope else full
+        tensors = _clean(place, inside or self._own_names)
+        tensors = {scope + name: tensor for name, tensor in tensors.items()} if scope else tensors
         if self.copies.spare:  # It also lists buffers that no state dict has.
             buffers = _clean(self.copies.spare, full)
             tensors |= {name: tensor for name, tensor in buffers.items() if name in full}

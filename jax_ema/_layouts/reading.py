@@ -1,16 +1,17 @@
 """`read`: any checkpoint, of either framework."""
 
 import contextlib
+import dataclasses
 import gc
 import os
 from collections.abc import Iterable, Iterator, Mapping
 
 from jax_ema._formats import opening
-from jax_ema._layouts import families, notes
+from jax_ema._layouts import families, notes, review, search
 from jax_ema._layouts.checkpoints import Checkpoint
 from jax_ema._layouts.names import Names
 from jax_ema._layouts.pairing import Pair
-from jax_ema._layouts.tree import Tree, parse
+from jax_ema._layouts.tree import Tree
 from jax_ema._storage import spans
 
 
@@ -37,12 +38,17 @@ def read(
     names = None if like is None else Names.of(like)
     with _pause_collector():
         tree = Tree.of(opening.open_location(path, step))
-        tree = tree.within(parse(at)) if at else tree
-        if "weights" in tree.contents.note and layout is None and not at:
-            with spans.reading(tree.path):
-                family, pair = notes.read(tree, names)
+        tree = tree.within(tree.resolve(at)) if at else tree
+        noted = notes.find(tree) if layout is None else None
+        if noted:
+            with spans.reading(noted.path):
+                family, pair = notes.read(noted, names)
+            if noted is not tree and pair.copies.ema and not pair.copies.online:
+                trained = search.pair_up(tree, noted.base).online
+                pair = dataclasses.replace(pair, copies=pair.copies.but(online=trained))
             return Checkpoint(tree, family, {"ema": pair})
         family, found = families.recognise(tree, layout)
+        found = review.review(tree, family, found)
     is_named = len(found) > 1 or family == "training state"
     pairs = {name if is_named else "ema": Pair(copies, names) for name, copies in found.items()}
     return Checkpoint(tree, family, pairs)

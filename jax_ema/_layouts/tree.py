@@ -5,6 +5,8 @@ form a location is always a prefix.
 """
 
 import bisect
+import collections
+import contextlib
 import dataclasses
 import functools
 import re
@@ -67,7 +69,13 @@ def flatten(root: Any) -> tuple[dict[str, Any], dict[str, str]]:
     return entries, containers
 
 
-@dataclasses.dataclass(frozen=True)
+def _unboxed(contents: Contents) -> Any:
+    if contents.framework == "jax":
+        return nesting.unbox(contents.root)
+    return {key: _unboxed(member) for key, member in contents.members.items()} or contents.root
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Tree:
     """`entries` are the leaves. `containers` are the locations that were a dict or a list.
 
@@ -79,12 +87,12 @@ class Tree:
     containers: dict[str, str]
     base: str = ""
     outer: "Tree | None" = None
+    memory: dict[str, Any] = dataclasses.field(default_factory=dict, init=False)  # For searches.
 
     @classmethod
     def of(cls, contents: Contents) -> "Tree":
         with spans.reading(contents.path):
-            is_jax = contents.framework == "jax"
-            entries, containers = flatten(nesting.unbox(contents.root) if is_jax else contents.root)
+            entries, containers = flatten(_unboxed(contents))
             entries |= contents.note.get("values", {})
             containers |= contents.note.get("containers", {})
             for name, twin in contents.note.get("twins", {}).items():
@@ -99,8 +107,32 @@ class Tree:
     def is_jax(self) -> bool:
         return self.contents.framework == "jax"
 
-    def within(self, location: str) -> "Tree":
+    @property
+    def whole(self) -> "Tree":
+        return self.outer.whole if self.outer else self
+
+    @functools.cached_property
+    def members(self) -> dict[str, "Tree"]:
+        """Each file or subfolder of a folder, as if it had been opened alone."""
+        found = {} if self.base else self.contents.members
+        return {k: dataclasses.replace(Tree.of(m), base=k, outer=self) for k, m in found.items()}
+
+    def resolve(self, text: str) -> str:
+        """A location as the caller wrote it. In a folder, it may begin with a file's name."""
+        location = parse(text)
+        for key, member in self.contents.members.items():
+            with contextlib.suppress(ValueError):
+                name = parse(member.path.relative_to(self.path).as_posix())
+                if location not in self.groups and is_within(location, name):
+                    location = key + location[len(name) :]
+        inside = (join(key, location) for key in (self.contents.main or "", *self.contents.members))
+        location = next((at for at in (location, *inside) if at in self.groups), location)
         self.require(location)
+        return location
+
+    def within(self, location: str) -> "Tree":
+        if location in self.members:
+            return self.members[location]
         prefix = location + "."
         inner = {k[len(prefix) :]: v for k, v in self.containers.items() if k.startswith(prefix)}
         containers = {"": self.show(location)[:-1]} | inner
@@ -121,6 +153,34 @@ class Tree:
                         break
                     groups[name] = {child: None}
         return groups
+
+    @functools.cached_property
+    def by_leaf(self) -> dict[str, list[str]]:
+        """The tensors' names, by their last segment."""
+        found = collections.defaultdict(list)
+        for name, value in self.entries.items():
+            if isinstance(value, Tensor):
+                found[last(name)].append(name)
+        return found
+
+    def children(self, location: str) -> list[str]:
+        """The locations one level down that lead to tensors. A container's key may have dots."""
+        found = []
+        for child in (join(location, key) for key in self.groups.get(location, ())):
+            found += self.children(child) if self.is_split(child) else [child]
+        return found
+
+    def is_split(self, location: str) -> bool:
+        """Whether the location ends in the middle of a container's key."""
+        return location in self._above_containers
+
+    @functools.cached_property
+    def _above_containers(self) -> set[str]:
+        found = set()
+        for at in filter(self.groups.__contains__, self.containers):
+            while (at := parent(at)) not in self.containers and at:
+                found.add(at)
+        return found
 
     @functools.cached_property
     def _index(self) -> tuple[list[str], list[int]]:
@@ -169,7 +229,8 @@ class Tree:
 
     def count(self, *location: str) -> int | None:
         value = self.value(*location)
-        return int(value) if isinstance(value, int | float) and 0 <= value < 2**63 else None
+        is_count = isinstance(value, int | float) and 0 <= value < 2**63 and value % 1 == 0
+        return int(value) if is_count else None
 
     def settings(self, location: str, *names: str) -> dict[str, Any]:
         values = {name: self.value(location, name) for name in names}

@@ -2,12 +2,12 @@
 
 import asyncio
 import itertools
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
-from etils import epath
 
 from jax_ema._weights.tensors import Tensor
 
@@ -27,7 +27,7 @@ class _Handler(ocp.type_handlers.NumpyHandler):
         return []
 
 
-def save(path: epath.Path, tree: Any, custom_metadata: Any) -> None:
+def save(path: Path, tree: Any, custom_metadata: Any) -> None:
     usual = [(kind, ocp.type_handlers.get_type_handler(kind)) for kind in _EAGER]
     types = ocp.type_handlers.create_type_handler_registry(
         (Tensor, _Handler(deepcopy_host_arrays=False)), *usual

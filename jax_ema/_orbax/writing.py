@@ -2,12 +2,13 @@
 
 import collections
 import contextlib
+import shutil
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from etils import epath
 from jax.experimental import multihost_utils
 from orbax.checkpoint import v1 as ocp
 
@@ -45,12 +46,12 @@ def begin_save(
         if folders.surviving(path) == aside:
             aside.rename(path)
         for leftover in (target, aside):
-            leftover.rmtree(missing_ok=True)
+            shutil.rmtree(leftover, True)
 
     def swap() -> None:
         path.rename(aside)
         target.rename(path)
-        aside.rmtree()
+        shutil.rmtree(aside)
 
     if jax.process_count() > 1:
         tree = jax.tree.map(_host_copy_if_local, tree)
@@ -70,7 +71,7 @@ def begin_save(
     return finish
 
 
-def _check(path: epath.Path, tree: Any) -> None:
+def _check(path: Path, tree: Any) -> None:
     leaves = {paths.spell(key): leaf for key, leaf in jax.tree.leaves_with_path(tree)}
     if not leaves or () in leaves:
         raise CheckpointError(f"Cannot save {path}: pass a dict or another tree of arrays.")
@@ -80,7 +81,7 @@ def _check(path: epath.Path, tree: Any) -> None:
         raise CheckpointError(f"Cannot save {path}.{problems}")
 
 
-def _may_replace(path: epath.Path, overwrite: bool) -> bool:
+def _may_replace(path: Path, overwrite: bool) -> bool:
     """Whether a checkpoint is there already. Raises if what is there must not be replaced."""
     old = folders.surviving(path)
     if not old.exists() or (old.is_dir() and not any(old.iterdir())):
@@ -112,7 +113,7 @@ def _once(action: Callable[[], None]) -> None:
 
 
 @contextlib.contextmanager
-def _explain_errors(path: epath.Path) -> Iterator[None]:
+def _explain_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except CheckpointError:

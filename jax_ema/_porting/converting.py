@@ -5,16 +5,16 @@ import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-import jax.numpy as jnp
 import numpy as np
 
 from jax_ema._core import paths, placement
-from jax_ema._errors import CheckpointError, differences, listing, warn
+from jax_ema._errors import CheckpointError, listing, warn
 from jax_ema._layers import fitting, models, moving
 from jax_ema._layers import plan as plans
-from jax_ema._layers.models import Leaf, Model
+from jax_ema._layers.models import Model
 from jax_ema._layers.plan import Plan
 from jax_ema._layers.rules import Rule
+from jax_ema._porting.loading import fill, load_leaf
 from jax_ema._weights import folds
 from jax_ema._weights.tensors import Tensor, as_tensor, cast, cast_lazily
 from jax_ema._weights.weights import Framework, Weights, as_weights
@@ -109,12 +109,6 @@ def _as_in(
     return {name: found[name] for name in like}
 
 
-def load_leaf(path: paths.Path, tensor: Tensor, like: Any) -> Any:
-    """A tensor's value, with the type and placement of a leaf."""
-    dtype = like.dtype if isinstance(like, np.ndarray) else jnp.result_type(like.dtype)
-    return placement.place_like(cast(".".join(path), tensor.load(), dtype), like)
-
-
 def load_model(model: Model, plan: Plan, torch: Mapping[str, Tensor]) -> Any:
     tensors, old = moving.to_leaves(plan, torch), model.values()
     empty = [".".join(k) for k, x in old.items() if k not in tensors and placement.is_abstract(x)]
@@ -144,7 +138,7 @@ def convert(
         )
     facts: dict[str, Any] = {"count": weights.count, "settings": weights.settings, "ordered": False}
     if to == "pytorch":
-        plan = plans.make(_fill(models.survey(model), weights), rules, None)
+        plan = plans.make(fill(models.survey(model), weights), rules, None)
         return Weights(moving.to_state_dict(plan), weights.role, to, **facts)
     flax = models.survey(model)
     found = moving.to_leaves(*fitting.fit(flax, rules, weights.tensors))
@@ -164,30 +158,3 @@ def convert(
         )
 
     return Weights(tensors, weights.role, to, _nest=nest, **facts)
-
-
-def _fill(model: Model, weights: Weights) -> Model:
-    """Every leaf comes from the checkpoint. None may keep the model's initial value."""
-    wanted = {".".join(key): value for key, value in model.values().items()}
-    found, rest = (
-        {_trim(k): t for k, t in part.items()} for part in (weights.tensors, weights._rest)
-    )
-    if models.has_collections(model.tree) and found.keys().isdisjoint(wanted):
-        found = {f"params.{name}".rstrip("."): tensor for name, tensor in found.items()}
-    for name in wanted.keys() - found.keys():
-        others = [tensor for key, tensor in rest.items() if f".{key}".endswith(f".{name}")]
-        if len(others) == 1 and not name.startswith("params."):
-            found[name] = others[0]
-    run_state = {".".join(key) for key in paths.named(model.tree)} - wanted.keys()
-    found = {name: tensor for name, tensor in found.items() if name not in run_state}
-    if problems := differences(wanted, found, ("the model", "the checkpoint")):
-        raise CheckpointError(
-            f"The checkpoint does not fit the model.{problems}\nPass the model that was trained, "
-            "or the right subtree with at= (--at)."
-        )
-    leaves = {at: Leaf(leaf.key, found[".".join(leaf.key)]) for at, leaf in model.leaves.items()}
-    return dataclasses.replace(model, leaves=leaves)
-
-
-def _trim(name: str) -> str:
-    return ".".join(paths.trim(tuple(name.split("."))))

@@ -16,7 +16,7 @@ from jax_ema._errors import CheckpointError, listing
 from jax_ema._layers import moving
 from jax_ema._layers.plan import Plan
 from jax_ema._layers.units import Unit, several
-from jax_ema._porting import converting
+from jax_ema._porting import loading
 from jax_ema._weights.tensors import Tensor, Tensors
 
 # Optax's state and field for each tensor that a PyTorch optimizer keeps for a parameter.
@@ -63,7 +63,7 @@ def fill(state: Any, slots: dict[str, Tensors], bridge: Bridge) -> Any:
     for field, places in wanted.items():
         for key, tensor in bridge.carry(_state_dict(field, slots, bridge)).items():
             for path in filter(old.__contains__, ((*place, *key) for place in places)):
-                new[path] = converting.load_leaf(path, tensor, old[path])
+                new[path] = loading.load_leaf(path, tensor, old[path])
     return paths.replace(state, new)
 
 

@@ -15,7 +15,7 @@ from jax_ema._core.paths import Path
 from jax_ema._errors import CheckpointError, warn
 from jax_ema._layers import fitting, models
 from jax_ema._layers.rules import Rule
-from jax_ema._layouts import optimizers, pairing
+from jax_ema._layouts import optimizers, pairing, positions
 from jax_ema._layouts.checkpoints import Checkpoint
 from jax_ema._layouts.reading import read
 from jax_ema._layouts.tree import Tree
@@ -70,7 +70,7 @@ def resume(
     if optimizer is not False and (moments.fields(state) or optimizers.locations(tree)):
         found = optimizers.choose(tree, optimizer or copies.optimizer, stored.tensors)
         names = wrappers.checked_names(param_names)
-        slots = optimizers.by_name(
+        slots = positions.by_name(
             found, stored.tensors, _order(ckpt, name, stored), bridge.trainable(), names
         )
         state, steps = moments.fill(state, slots, bridge), found.steps

@@ -43,10 +43,12 @@ class Tensor:
     def sample(self, count: int) -> np.ndarray:
         """At most `count` real values from the middle, since a first row is often padding."""
         count = min(count, self.size)
-        start = (self.size - count) // 2
+        return self.elements((self.size - count) // 2, count).real.astype(float)
+
+    def elements(self, start: int, count: int) -> np.ndarray:
         if self.stretch is None:
-            return self.load().reshape(-1)[start : start + count].real.astype(float)
-        return self.stretch(start, count).real.astype(float)
+            return self.load().reshape(-1)[start : start + count]
+        return self.stretch(start, count)
 
 
 Tensors = dict[str, Tensor]

@@ -1,9 +1,8 @@
 """What each Orbax snapshot says about itself. It is a stored format."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
-
-from etils import epath
 
 from jax_ema._errors import CheckpointError
 from jax_ema._storage import folders
@@ -26,7 +25,7 @@ class Record:
         return {"snapshot": {"version": VERSION, **dataclasses.asdict(self)}}
 
 
-def read(path: epath.Path) -> tuple[Record, dict[str, Profile]]:
+def read(path: Path) -> tuple[Record, dict[str, Profile]]:
     stored = folders.our_record(path).get("snapshot")
     if not isinstance(stored, dict):
         raise CheckpointError(
