@@ -72,6 +72,7 @@ if __name__ == "__main__":
         "jax_ema": ours,
         "jax_ema, compensated": lambda *run: ours(*run, compensated=True),
         "jax_ema, bfloat16 storage": lambda *run: ours(*run, dtype="bfloat16"),
+        "jax_ema, bfloat16, every=10": lambda *run: ours(*run, dtype="bfloat16", every=10),
         "nnx.EMA": flax_peer,
         "ema-pytorch": torch_peer(lucidrains),
         "diffusers EMAModel": torch_peer(diffusers),

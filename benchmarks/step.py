@@ -1,11 +1,12 @@
 """The cost of an average in a training step, beside its peers, on whatever backend JAX has.
 
-Usage: python benchmarks/step.py [step] [alone] [large] [compile]
+Usage: python benchmarks/step.py [step] [alone] [large] [compile] [accelerator]
+
+`accelerator` needs about 40 GB on the card, and runs only if it is named.
 """
 
 import importlib.util
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,17 @@ def weights(blocks: int = 12) -> dict[str, jax.Array]:
         f"{block}_{i}": jax.random.normal(next(keys), shape)
         for block in range(blocks)
         for i, shape in enumerate(shapes)
+    }
+
+
+def accelerator_weights() -> dict[str, jax.Array]:
+    """595M parameters in 140 leaves."""
+    shapes = [(1536, 4608), (1536, 1536), (1536, 6608), (6608, 1536), (4608,), (1536,), (1536,)]
+    keys = iter(jax.random.split(jax.random.key(0), 140))
+    return {
+        f"{i}_{j}": jax.random.normal(next(keys), s)
+        for i in range(20)
+        for j, s in enumerate(shapes)
     }
 
 
@@ -144,8 +156,8 @@ def torch_peers(params: dict[str, jax.Array]) -> dict[str, Case]:
     }
 
 
-def step_table(blocks: int = 12, rounds: int = 21, only: int | None = None) -> None:
-    adamw = AdamW(grads := weights(blocks))
+def step_table(grads: Any, rounds: int = 21, only: int | None = None) -> None:
+    adamw = AdamW(grads)
     links = {
         "ema": jax_ema.ema(),
         "every=10": jax_ema.ema(every=10),
@@ -157,6 +169,7 @@ def step_table(blocks: int = 12, rounds: int = 21, only: int | None = None) -> N
         "bfloat16 storage": jax_ema.ema(dtype="bfloat16"),
         "compensated": jax_ema.ema(compensated=True),
         "offload": jax_ema.ema(offload=True),
+        "offload, every=10": jax_ema.ema(offload=True, every=10),
     }
     steps = {"AdamW alone": adamw.chained(optax.identity())}
     for name, link in list(links.items())[:only]:
@@ -210,28 +223,44 @@ def alone_table() -> None:
     )
 
 
-def compile_table() -> None:
-    rows = []
-    for label, options in {"ema": {}, "every=10": {"every": 10}}.items():
-        for leaves in (10, 100, 1000):  # The first run warms JAX up.
-            params = {str(i): jnp.ones((8, 8 + i % 16)) for i in range(leaves)}
-            link = jax_ema.ema(**options)
-            state, began = link.init(params), time.perf_counter()
-            lowered = jax.jit(link.update, donate_argnums=1).lower(params, state, params)
-            traced = time.perf_counter()
-            lowered.compile()
-            rows.append((label, leaves, traced - began, time.perf_counter() - traced))
-    table(["Link", "Leaves", "Trace, s", "Compile, s"], [row for row in rows if row[1] != 10])
+def compile_table(leaves: int = 2000) -> None:
+    params = {str(i): jnp.ones((8, 8 + i % 16)) for i in range(leaves)}
+    adamw = optax.adamw(1e-4)
+
+    def build(tx: Any, peer: Callable[[Any, Any], Any] | None = None) -> Case:
+        inputs = jax.eval_shape(lambda: (params, tx.init(params), params if peer else None, params))
+
+        def run() -> None:
+            def step(params: Any, state: Any, average: Any, grads: Any) -> Any:
+                updates, state = tx.update(grads, state, params)
+                params = optax.apply_updates(params, updates)
+                return params, state, peer and peer(params, average)
+
+            jax.clear_caches()
+            jax.jit(step, donate_argnums=(0, 1, 2)).lower(*inputs).compile()
+
+        return run
+
+    cases = {
+        "AdamW, optax.incremental_update": build(adamw, incremental),
+        "AdamW alone": build(adamw),
+        "AdamW, ema": build(optax.chain(adamw, jax_ema.ema())),
+        "AdamW, every=10": build(optax.chain(adamw, jax_ema.ema(every=10))),
+    }
+    seconds = interleaved(cases, 2)
+    rows = [(name, s, s / next(iter(seconds.values()))) for name, s in seconds.items()]
+    table([f"Trace and compile {leaves:,} leaves", "Seconds", "Against the first"], rows)
 
 
 if __name__ == "__main__":
     machine()
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
     parts = {
-        "step": step_table,
+        "step": lambda: step_table(weights()),
         "alone": alone_table,
-        "large": lambda: step_table(blocks=120, rounds=5, only=1),
+        "large": lambda: step_table(weights(120), rounds=5, only=1),
+        "accelerator": lambda: step_table(accelerator_weights(), rounds=9),
         "compile": compile_table,
     }
-    for part in sys.argv[1:] or parts:
+    for part in sys.argv[1:] or ("step", "alone", "large", "compile"):
         parts[part]()

@@ -3,7 +3,6 @@
 Usage: python examples/ddpm_cifar10.py [FOLDER]
 """
 
-import shutil
 import sys
 from pathlib import Path
 
@@ -161,8 +160,8 @@ def main(folder: Path, side: int = 4, sampling_steps: int = 25, training_steps: 
         print(f"step {step}: loss {fine_tune(model, optimizer, grey):.4f}")
 
     averaged = jax_ema.ema_model(optimizer, model)
-    pytorch.write(folder / "unet" / FILE, ema=pytorch.from_flax(averaged), count=training_steps)
-    shutil.copyfile(hf_hub_download(REPO, "config.json"), folder / "unet/config.json")
+    weights, base = pytorch.from_flax(averaged), f"hf://{REPO}"
+    pytorch.write(folder / "unet", ema=weights, layout="pretrained", base=base)
     print(f"Wrote {folder}/samples.png, and {folder}/unet for UNet2DModel.from_pretrained")
     return averaged
 

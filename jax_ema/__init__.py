@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from jax_ema._core.link import Averager, averager, ema
     from jax_ema._core.readers import ema_model, ema_params, set_ema
     from jax_ema._core.state import WeightEmaState
+    from jax_ema._core.statistics import update_bn
     from jax_ema._layouts.reading import read
     from jax_ema._layouts.writing import write
     from jax_ema._porting.converting import convert
@@ -43,6 +44,7 @@ __all__ = [
     "read",
     "schedules",
     "set_ema",
+    "update_bn",
     "write",
 ]
 
@@ -52,6 +54,7 @@ __getattr__, __dir__ = on_first_use(
         "_core.link": ("Averager", "averager", "ema"),
         "_core.readers": ("ema_model", "ema_params", "set_ema"),
         "_core.state": ("WeightEmaState",),
+        "_core.statistics": ("update_bn",),
         "_layouts.reading": ("read",),
         "_layouts.writing": ("write",),
         "_porting.converting": ("convert",),

@@ -169,4 +169,4 @@ def _copying_first(name: str, formula: _Formula, after: int = 0, every: int = 1)
         acting = xp.where(t <= after, 1.0, formula(xp, xp.maximum(t - after, 1)))
         return acting if every == 1 else xp.where(t % every == 0, acting, 0.0)
 
-    return Schedule(f"presets.{name}(...)", rate, _skips=every > 1)
+    return Schedule(f"presets.{name}(...)", rate, _stride=every)

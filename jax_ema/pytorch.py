@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 from jax_ema._layers.kinds import Link
 from jax_ema._layers.rules import Rule, flatten, ignore, kind, rename, split, stack, tie, within
 from jax_ema._layouts.checkpoints import Checkpoint
-from jax_ema._layouts.families import LAYOUTS
 from jax_ema._layouts.parts import Part
+from jax_ema._layouts.publishing import merge_adapter
 from jax_ema._layouts.reading import read
+from jax_ema._layouts.writing import LAYOUTS
 from jax_ema._layouts.writing import write_file as write
 from jax_ema._lazy import on_first_use
 from jax_ema._weights.wrappers import strip_prefixes
@@ -32,6 +33,7 @@ __all__ = [
     "ignore",
     "kind",
     "linen_rules",
+    "merge_adapter",
     "read",
     "rename",
     "resume",

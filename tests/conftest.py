@@ -4,6 +4,10 @@ import shlex
 import sys
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+if "cpu" not in os.environ.get("JAX_PLATFORMS", "cpu") and os.environ["JAX_PLATFORMS"]:
+    os.environ["JAX_PLATFORMS"] += ",cpu"
+os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")  # A GPU defaults to TF32.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Several processes share it.
 
 import pytest
 from hypothesis import settings
@@ -15,7 +19,7 @@ settings.load_profile("quick")
 
 # A missing torch is an error, except in the run that proves the package works without it.
 WITHOUT_TORCH = os.environ.get("JAX_EMA_TEST_WITHOUT_TORCH") == "1"
-collect_ignore = ["with_torch"] if WITHOUT_TORCH else []
+collect_ignore = ["tpu", "with_torch"] if WITHOUT_TORCH else ["tpu"]
 
 
 def pytest_sessionstart():
@@ -39,3 +43,12 @@ def cli(tmp_path, monkeypatch, capsys):
         return output
 
     return run
+
+
+@pytest.fixture
+def on_cpu():
+    """For tests that compare one device with several, bit for bit."""
+    import jax
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield

@@ -8,7 +8,17 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
-from support import Net, assert_same, mesh_of, nnx_step, repeat, spread, stepper, train, weights
+from support import (
+    Net,
+    assert_same,
+    mesh_of,
+    nnx_step,
+    repeat,
+    spread,
+    stepper,
+    train,
+    weights,
+)
 
 import jax_ema
 from jax_ema import CheckpointError, checkpoint
@@ -39,6 +49,7 @@ def with_v1_manager(path, tree):
 
 
 WRITERS = [checkpoint.save, with_manager, with_standard, ocp.v1.save, with_v1_manager]
+HOST = "device" if jax.default_backend() == "cpu" else "pinned_host"  # Where offload puts it.
 OPTIONS = [
     {},
     {"every": 2, "start": 1, "debias": True},
@@ -63,7 +74,7 @@ def test_every_option_resumes_bit_for_bit(tmp_path, options):
         checkpoint.restore(tmp_path / "run", jax.eval_shape(lambda: fresh(tx))),
     ):
         kinds = {leaf.sharding.memory_kind for leaf in jax.tree.leaves(restored[1][1].weight_ema)}
-        assert kinds == {"pinned_host" if options.get("offload") else "device"}
+        assert kinds == {HOST if options.get("offload") else "device"}
         assert_same(repeat(step, restored, 4), unbroken)
 
 
@@ -131,6 +142,7 @@ def test_several_items(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.usefixtures("on_cpu")
 def test_resume_onto_another_device_count_from_an_eager_init(tmp_path, kind):
     tx = chain(dtype="bfloat16")
     checkpoint.save(tmp_path / "run", train(tx, spread(weights(), mesh_of(8, kind)), 2))
@@ -269,7 +281,7 @@ def test_offload_can_change_at_a_restore_into_an_abstract_target(tmp_path, offlo
     tx = chain(offload=offload)
     carry = checkpoint.restore(tmp_path / "run", jax.eval_shape(lambda: fresh(tx)))
     memory = carry[1][1].weight_ema["ema"]["scale"].sharding.memory_kind
-    assert memory == ("pinned_host" if offload else "device")
+    assert memory == (HOST if offload else "device")
     assert_same(repeat(stepper(tx), carry, 2), train(tx, weights(), 4))
 
 

@@ -93,6 +93,7 @@ def test_a_value_that_does_not_fit_the_model_is_refused(value, dtype):
         pytorch.to_flax({"w": np.array([value])}, {"w": jnp.zeros(1, dtype)})
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_tensors_go_to_an_abstract_sharded_target():
     sharding = jax.NamedSharding(mesh_of(8), jax.P(None, "x"))
     like = {"fc": {"kernel": jax.ShapeDtypeStruct((3, 16), jnp.bfloat16, sharding=sharding)}}

@@ -5,6 +5,7 @@ import runpy
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 
 
@@ -31,7 +32,7 @@ def test_quickstart(run, tmp_path):
 def test_sharded_linen(run):
     output = run("sharded_linen.py")
     trained, averaged = losses(output)
-    assert "float32, in 8 shards" in output
+    assert f"float32, in {jax.device_count()} shards" in output
     assert averaged < trained
 
 

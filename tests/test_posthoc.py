@@ -148,6 +148,7 @@ def test_training_checkpoints_are_not_taken_for_snapshots(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{"offload": True}, {"dtype": "bfloat16"}], ids=str)
+@pytest.mark.usefixtures("on_cpu")
 def test_a_sharded_state_may_be_donated_while_it_is_saved(tmp_path, options):
     tx = optax.chain(
         optax.sgd(0.1), jax_ema.ema(DECAYS, mask={"dense": True, "scale": False}, **options)

@@ -18,7 +18,9 @@ def history():
         (0.99999, {}, 3e-5),
         (0.9999, {"compensated": True}, 3e-7),
         (0.99999, {"compensated": True}, 3e-7),
-        (0.9999, {"dtype": "bfloat16"}, 5e-2),
+        (0.9999, {"dtype": "bfloat16"}, 9e-3),
+        (0.99999, {"dtype": "bfloat16"}, 9e-3),
+        *((0.9999, {"dtype": "bfloat16", "every": every}, 9e-3) for every in (2, 8, 10, 34)),
         (0.9999, {"dtype": "bfloat16", "compensated": True}, 3e-3),
     ],
 )

@@ -16,6 +16,7 @@ from support import assert_close, assert_same, mesh_of, repeat, spread, stepper,
 import jax_ema
 from jax_ema import checkpoint
 
+pytestmark = pytest.mark.usefixtures("on_cpu")
 OPTIONS = [{}, {"every": 2, "dtype": "bfloat16"}, {"compensated": True, "debias": True}]
 COLLECTIVES = ("all-reduce", "all-gather", "all-to-all", "collective-permute", "reduce-scatter")
 
@@ -28,9 +29,9 @@ def placements(tree):
     return [leaf.sharding for leaf in jax.tree.leaves(tree)]
 
 
-def assert_sharded_like(tree, params, memory="device"):
+def assert_sharded_like(tree, params):
     for leaf, param in zip(jax.tree.leaves(tree), jax.tree.leaves(params), strict=True):
-        assert leaf.sharding.is_equivalent_to(param.sharding.with_memory_kind(memory), leaf.ndim)
+        assert leaf.sharding.is_equivalent_to(param.sharding, leaf.ndim)
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
@@ -38,13 +39,12 @@ def assert_sharded_like(tree, params, memory="device"):
 @pytest.mark.parametrize("options", [*OPTIONS, {"offload": True, "every": 2}], ids=str)
 def test_sharding_is_kept_with_no_collectives_and_one_compilation(kind, jitted, options):
     tx, params = chain(**options), spread(weights(), mesh_of(8, kind))
-    memory = "pinned_host" if options.get("offload") else "device"
     carry = params, (jax.jit(tx.init) if jitted else tx.init)(params)
     step = stepper(tx)
     assert not any(word in step.lower(carry).compile().as_text() for word in COLLECTIVES)
     for _ in range(3):
         for tree in (*carry[1][1].weight_ema.values(), *carry[1][1].residual.values()):
-            assert_sharded_like(tree, carry[0], memory)
+            assert_sharded_like(tree, carry[0])
         carry = step(carry)
     assert step._cache_size() == 1
     found = jax_ema.ema_params(carry[1], carry[0])

@@ -20,8 +20,10 @@ app = typer.Typer(
 )
 
 _DST = "A .safetensors or .pt file or, with no suffix, an Orbax folder."
-Source = Annotated[Path, typer.Argument(help="A PyTorch or Orbax checkpoint: a file or a folder.")]
-Target = Annotated[Path, typer.Argument(help=_DST)]
+Source = Annotated[
+    str, typer.Argument(help="A PyTorch or JAX checkpoint: a file, a folder or a URL.")
+]
+Target = Annotated[str, typer.Argument(help=_DST)]
 Copy = Annotated[
     Literal["ema", "online"] | None,
     typer.Option(help="Which copy. By default the average, or else the only weights."),
@@ -29,13 +31,13 @@ Copy = Annotated[
 Name = Annotated[str | None, typer.Option(help="Which average, where there are several.")]
 At = Annotated[str | None, typer.Option(help="Read only this subtree, such as state/params.")]
 Like = Annotated[
-    Path | None,
+    str | None,
     typer.Option(
         help="The model's own names: a checkpoint of it, or a .txt with one on each line."
     ),
 ]
 ParamNames = Annotated[
-    Path | None,
+    str | None,
     typer.Option(help="For a layout that is a list: a .txt of the parameters' names, in order."),
 ]
 EmaAt = Annotated[str | None, typer.Option(help="The average's location, in an unknown family.")]
@@ -100,49 +102,58 @@ def convert(
     ] = None,
     force: Force = False,
     param_names: ParamNames = None,
+    base: Annotated[
+        str | None,
+        typer.Option(
+            help="The model that the run started from. It supplies what the source lacks."
+        ),
+    ] = None,
+    adapter_config: Annotated[
+        str | None, typer.Option(help="A LoRA's adapter_config.json, if it is not beside it.")
+    ] = None,
 ) -> None:
     """Take the average out of a checkpoint, under clean names."""
     ckpt = inputs.read(src, at, like, ema_at, online_at)
-    copies = [inputs.take(ckpt, weights, name, buffers)]
-    if (
-        layout != "plain"
-        and weights is None
-        and copies[0].role == "ema"
-        and ckpt.has("online", name)
-    ):
+    is_folder = layout in ("pretrained", "peft")
+    names = ckpt.names if layout == "pretrained" and name is None and ckpt.names[1:] else [name]
+    copies = [inputs.take(ckpt, weights, one, buffers) for one in names]
+    holds_both = layout != "plain" and not is_folder and weights is None
+    if holds_both and copies[0].role == "ema" and ckpt.has("online", name):
         copies.append(ckpt.online(name))
     if model:
         flax, rules = inputs.build_model(model)
-        to: Any = "pytorch" if dst.suffix[1:].isalpha() else "jax"
+        to: Any = "pytorch" if is_folder or Path(dst).suffix[1:].isalpha() else "jax"
         try:
             copies = [jax_ema.convert(copy, flax, to=to, rules=rules) for copy in copies]
         except TypeError as error:
             raise jax_ema.CheckpointError(f"--model {model} gave no model. {error}") from error
-    with display.progress("Converting", *copies) as (first, *trained):
+    with display.progress("Converting", *copies) as (first, *rest):
         jax_ema.write(
             dst,
-            first,
-            online=trained[0] if trained else None,
+            [first, *rest] if is_folder else first,
+            online=rest[0] if rest and not is_folder else None,
             layout=layout,
             dtype=dtype,
             settings={} if decay is None else {"decay": decay},
             param_names=inputs.read_names(param_names) if param_names else None,
             overwrite=force,
+            base=base,
+            adapter_config=adapter_config,
         )
     display.say(f"Took {' and '.join(ROLES[copy.role] for copy in copies)} from {src}.")
-    display.left_behind(ckpt.parts, {copy.role for copy in copies}, len(ckpt.names) > 1)
+    display.left_behind(ckpt.parts, [copy.role for copy in copies], len(ckpt.names) > len(names))
     owner = display.FRAMEWORKS[first.framework or ckpt.framework]
     if model:
         display.say(f"Names and axes are now those of {owner}.")
     else:
         display.say(f"Names and axes stay as they are ({owner}'s); --model converts them.")
-    display.say(f"Wrote {len(first)} tensors to {dst}.")
+    display.say(f"Wrote {len(first)} tensors to {dst}" + (f", over {base}." if base else "."))
 
 
 @app.command()
 def diff(
     a: Source,
-    b: Annotated[Path | None, typer.Argument(help="Omit it to compare A's two copies.")] = None,
+    b: Annotated[str | None, typer.Argument(help="Omit it to compare A's two copies.")] = None,
     weights: Copy = None,
     name: Name = None,
     at: At = None,
@@ -160,8 +171,8 @@ def diff(
 
 @app.command()
 def merge(
-    sources: Annotated[list[Path], typer.Argument(help="Checkpoints of one model, oldest first.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help=_DST)],
+    sources: Annotated[list[str], typer.Argument(help="Checkpoints of one model, oldest first.")],
+    output: Annotated[str, typer.Option("--output", "-o", help=_DST)],
     shares: Annotated[
         str | None, typer.Option(help="A weight for each, such as 1,1,2. Scaled to add up to 1.")
     ] = None,
@@ -186,7 +197,7 @@ def merge(
 
 @app.command()
 def posthoc(
-    folder: Annotated[Path, typer.Argument(help="Snapshots of jax_ema, ema-pytorch or EDM2.")],
+    folder: Annotated[str, typer.Argument(help="Snapshots of jax_ema, ema-pytorch or EDM2.")],
     dst: Target,
     sigma_rel: Annotated[float | None, typer.Option(help="The width of a power profile.")] = None,
     decay: Decay = None,
@@ -221,9 +232,7 @@ def posthoc(
     display.say(f"Fit error: {fit.error:.2%} of that average's distance from the trained weights.")
 
 
-def _write(
-    title: str, path: Path, weights: jax_ema.Weights, dtype: str | None, force: bool
-) -> None:
+def _write(title: str, path: str, weights: jax_ema.Weights, dtype: str | None, force: bool) -> None:
     with display.progress(title, weights) as (watched,):
         jax_ema.write(path, watched, dtype=dtype, overwrite=force)
     display.say(f"Wrote {len(weights)} tensors to {path}.")

@@ -56,6 +56,8 @@ def report(found: dict[str, Any]) -> None:
             rows.append(
                 ("", "settings: " + ", ".join(f"{k}={v}" for k, v in copy["settings"].items()))
             )
+    for number, (name, kind) in enumerate(found["components"].items()):
+        rows.append(("" if number else "components", f"{name}: {kind}"))
     if found["step"] is not None:
         rows.append(("step", str(found["step"])))
     for group in (group for optimizer in found["optimizers"] for group in optimizer["groups"]):
@@ -73,11 +75,12 @@ def report(found: dict[str, Any]) -> None:
     columns([*rows, ("next", found["next"])])
 
 
-def left_behind(parts: Sequence[Part], taken: set[str], has_several: bool) -> None:
-    """The first part of each role that was taken is the one that was."""
-    firsts = {part.role: part for part in reversed(parts) if part.role in taken}
-    rest = [part for part in parts if firsts.get(part.role) is not part]
-    if has_several:
+def left_behind(parts: Sequence[Part], taken: list[str], has_more: bool) -> None:
+    """`taken` has the role of each copy that was. Those come first among the parts."""
+    rest, unseen = [], list(taken)
+    for part in parts:
+        unseen.remove(part.role) if part.role in unseen else rest.append(part)
+    if has_more:
         say("Left behind: the other averages.")
         rest = [part for part in rest if part.role not in taken]
     if rest:

@@ -4,7 +4,6 @@ import importlib
 import math
 import os
 import sys
-from pathlib import Path
 from typing import Any
 
 import typer
@@ -15,9 +14,9 @@ from jax_ema.pytorch import Checkpoint
 
 
 def read(
-    path: Path,
+    path: str,
     at: str | None,
-    like: Path | None = None,
+    like: str | None = None,
     ema_at: str | None = None,
     online_at: str | None = None,
 ) -> Checkpoint:
@@ -25,10 +24,13 @@ def read(
     return jax_ema.read(path, like=read_names(like) if like else None, layout=layout or None, at=at)
 
 
-def read_names(path: Path) -> Weights | list[str]:
-    if path.suffix.lower() != ".txt":
+def read_names(path: str) -> Weights | list[str]:
+    if not path.lower().endswith(".txt"):
         return jax_ema.read(path).weights()
-    data = path.read_bytes()
+    import fsspec
+
+    with fsspec.open(path, expand=False) as file:
+        data = file.read()
     is_wide = data[:2] in (b"\xff\xfe", b"\xfe\xff")
     return data.decode("utf-16" if is_wide else "utf-8-sig", "replace").split()
 

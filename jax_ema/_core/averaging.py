@@ -1,6 +1,7 @@
 """Starts and advances the state: every option, over whole trees."""
 
 import dataclasses
+import functools
 import zlib
 from typing import Any
 
@@ -9,13 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jax_ema._core import blend, paths, placement, timing
-from jax_ema._core.decay import Schedule
+from jax_ema._core import blend, masks, paths, placement, timing
+from jax_ema._core.blend import Call, Window
+from jax_ema._core.decay import Schedule, standard_promotion
+from jax_ema._core.offloading import Pipeline
 from jax_ema._core.paths import Path
 from jax_ema._core.state import FRESH, OFFLOADED, WeightEmaState
-from jax_ema._errors import listing
+from jax_ema._errors import warn
 
 Leaves = dict[Path, Any]
+_blend_leaf = jax.jit(blend.blend, inline=True)  # Traced once for each shape.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,13 +35,19 @@ class Averaging:
     compensated: bool
     offload: bool
 
+    @standard_promotion
     def init(self, tree: Any) -> WeightEmaState:
         """A state whose averages are copies of the tree."""
         weights = {path: _as_array(leaf) for path, leaf in self._selected(tree).items()}
+        if masks.is_filter(self.mask) and not weights:
+            raise ValueError(
+                f"The mask {self.mask} matches no weight. A filter by type needs the Variables, as "
+                "nnx.Optimizer and nnx.state give them, and `wrt` must include that type."
+            )
         absent = dict.fromkeys(paths.named(tree), optax.MaskedNode())
 
         def stored(leaves: Leaves) -> Any:
-            if self.offload:
+            if self.offload and placement.has_host_memory(weights.values()):
                 leaves = {path: placement.to_host(leaf) for path, leaf in leaves.items()}
             return paths.replace(tree, absent | leaves)
 
@@ -81,14 +91,15 @@ class Averaging:
                 f"{sorted(self.schedules)} with compensated={self.compensated}. {_REMEDY}"
             )
         average = paths.named(next(iter(state.weight_ema.values())))
-        weights = self._selected(tree) | {
-            p: w for p, w in paths.named(tree).items() if p in average
-        }
+        weights = {p: w for p, w in paths.named(tree).items() if p in average}
+        if not masks.is_filter(self.mask):  # Only `init` is given the Variables that it looks at.
+            weights = self._selected(tree) | weights
         problems = paths.mismatch(weights, average, ("the weights", "the average"))
         if problems:
             raise ValueError(f"The weights do not match the average's state.{problems}\n{_REMEDY}")
         return weights
 
+    @standard_promotion
     def advance(self, weights: Leaves, state: WeightEmaState) -> WeightEmaState:
         """One call. The weights must be computed already: doing so in a branch copies the model."""
         count = optax.safe_increment(state.count)
@@ -106,7 +117,9 @@ class Averaging:
                 new[field][name] = jnp.where(acts, value.astype(jnp.float32), last)
 
             old = state.weight_ema[name], state.residual.get(name)
-            average, residual = self._step(name, weights, old, rate, count)
+            average, residual = self._step(
+                name, weights, old, self._call(name, rate, count, before[0])
+            )
             new["weight_ema"][name] = average
             if self.compensated:
                 new["residual"][name] = residual
@@ -116,38 +129,43 @@ class Averaging:
         }
         return WeightEmaState(count=count, **new, **settings)
 
-    def _step(
-        self, name: str, weights: Leaves, old: tuple[Any, Any], rate: jax.Array, count: jax.Array
-    ) -> tuple[Any, Any]:
+    def _step(self, name: str, weights: Leaves, old: tuple[Any, Any], call: Call) -> Any:
+        averages, residuals = paths.named(old[0]), paths.named(old[1])
+        stored = {path: (average, residuals.get(path)) for path, average in averages.items()}
+
+        def update(path: Path, arrays: Any, weight: jax.Array, window: Window | None) -> Any:
+            seed = zlib.crc32("/".join((name, *path)).encode())
+            if window:
+                return blend.blend(arrays[0], arrays[1], weight, call, np.uint32(seed), window)
+            is_dithered = arrays[0].dtype == jnp.bfloat16
+            return _blend_leaf(*arrays, weight, call, np.uint32(seed) if is_dithered else None)
+
+        def act(stored: Leaves) -> Leaves:
+            return {
+                path: update(path, arrays, weights[path], None) for path, arrays in stored.items()
+            }
+
+        moves = any(map(placement.on_host, averages.values()))
+        if moves or (self.offload and not _was_left_on_device(averages)):
+            # A branch even if it is always taken, so that the gradients are freed before it begins.
+            pipeline = Pipeline(update, moves or placement.has_host_memory(weights.values()))
+            run = functools.partial(pipeline.run, weights=weights)
+            new = jax.lax.cond(
+                _hide(call.rate > 0, call.turn), run, lambda same: same, pipeline.send(stored)
+            )
+        elif timing.is_fixed(self.every, 1) and self.schedules[name]._stride == 1:
+            new = act(stored)
+        else:
+            new = jax.lax.cond(call.rate > 0, act, lambda same: same, stored)
+        return [paths.replace(old[i], {path: new[path][i] for path in new}) for i in (0, 1)]
+
+    def _call(self, name: str, rate: jax.Array, count: jax.Array, filled: jax.Array) -> Call:
         schedule = self.schedules[name]
         steady = isinstance(schedule._constant, float) and schedule._constant < 1
         never_copies = steady and timing.is_fixed(self.start, 0) and not self.debias
-
-        def home(leaf: jax.Array, before: jax.Array) -> jax.Array:
-            return placement.to_host(leaf) if self.offload or placement.on_host(before) else leaf
-
-        def fetch(leaf: Any) -> Any:
-            # An array that Orbax restored to the host traces as device memory, so always ask.
-            if self.offload and leaf is not None:
-                return jax.device_put(leaf, jax.memory.Space.Device)
-            return placement.to_device(leaf)
-
-        def act(old: tuple[Any, Any]) -> tuple[Any, Any]:
-            averages, residuals = paths.named(old[0]), paths.named(old[1])
-            exact = None if never_copies else rate == 1
-            for path, average in averages.items():
-                seed = _seed(name, path, count) if average.dtype == jnp.bfloat16 else None
-                averages[path], lost = blend.blend(
-                    fetch(average), fetch(residuals.get(path)), weights[path], rate, exact, seed
-                )
-                if lost is not None:
-                    residuals[path] = lost
-            new = paths.replace(old[0], averages), paths.replace(old[1], residuals)
-            return jax.tree.map(home, new, old)
-
-        if timing.is_fixed(self.every, 1) and not schedule._skips:
-            return act(old)
-        return jax.lax.cond(rate > 0, act, lambda old: jax.tree.map(home, old, old), old)
+        is_first = (filled == 0) & (rate > 0) & (count > self.start) if self.debias else None
+        turn = (count - self.start) // jnp.maximum(self.every, schedule._stride)
+        return Call(rate, None if never_copies else rate == 1, is_first, turn)
 
     def _settings(self) -> dict[str, Any]:
         values = {"every": self.every, "start": self.start}
@@ -163,18 +181,7 @@ class Averaging:
             for path, leaf in paths.named(tree).items()
             if placement.is_array(leaf) or isinstance(leaf, int | float | complex)
         }
-        if self.mask is None or not leaves:
-            return leaves
-        # An Equinox model filled with booleans is callable, yet it is a mask already.
-        is_function = callable(self.mask) and all(map(callable, jax.tree.leaves(self.mask)))
-        flags = paths.covered(tree, self.mask(tree) if is_function else self.mask)
-        uncovered = [paths.show(path) for path in leaves if paths.is_hole(flags.get(path))]
-        if uncovered:
-            raise ValueError(
-                "The mask must give True or False for every weight, or for a subtree above it."
-                + listing("not covered", uncovered)
-            )
-        return {path: leaf for path, leaf in leaves.items() if flags[path]}
+        return leaves if self.mask is None or not leaves else masks.select(self.mask, tree, leaves)
 
     def _storage(self, weight: jax.Array) -> Any:
         if self.dtype is not None and jnp.issubdtype(weight.dtype, jnp.floating):
@@ -210,6 +217,17 @@ def _as_array(leaf: Any) -> jax.Array:
     return jnp.asarray(leaf)
 
 
-def _seed(name: str, path: Path, count: jax.Array) -> jax.Array:
-    leaf = jnp.uint32(zlib.crc32("/".join((name, *path)).encode()))
-    return blend.mix(blend.mix(count.astype(jnp.uint32)) ^ leaf)
+def _was_left_on_device(averages: Leaves) -> bool:
+    """Only on a mesh does a tracer say for sure where its array is."""
+    on_mesh = [x for x in averages.values() if not jax.typeof(x).sharding.mesh.empty]
+    if is_left := bool(on_mesh) and placement.has_host_memory(on_mesh):
+        warn(
+            "offload=True, but the average is on the device, and stays there. jax.eval_shape drops "
+            "memory kinds, so restore with jax_ema.checkpoint.restore, or into a concrete state."
+        )
+    return is_left
+
+
+def _hide(condition: jax.Array, turn: jax.Array) -> jax.Array:
+    """The condition, in a form that XLA cannot work out while it compiles."""
+    return condition & (turn > np.iinfo(np.int32).min)

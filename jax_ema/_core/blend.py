@@ -1,10 +1,39 @@
 """The update rule for one leaf, `e += rate * (p - e)`, and how its result is rounded."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+_GOLDEN = 0x9E3779B9  # The golden ratio's fraction, in 32 bits.
+# Marks an element of a debiased average that has had no finite weight yet. It is all but 0, exact
+# in bfloat16, and large enough that no device flushes it.
+_EMPTY = -131 * 2.0**-132
+
+
+class Window(NamedTuple):
+    """Where a slice lies in its leaf, which is viewed in `shape`."""
+
+    shape: tuple[int, ...]
+    axis: int
+    start: Any
+
+
+class Call(NamedTuple):
+    """What one call does to every leaf.
+
+    Attributes:
+        rate: `1 - decay`.
+        copies: Whether the rate is 1, where the sum would round; None if it never is.
+        is_first: Whether it is the first to fill a debiased average; None without `debias`.
+        turn: How many calls have acted.
+    """
+
+    rate: jax.Array
+    copies: jax.Array | None
+    is_first: jax.Array | None
+    turn: jax.Array
 
 
 def is_averaged(leaf: Any) -> bool:
@@ -32,20 +61,19 @@ def blend(
     average: jax.Array,
     residual: jax.Array | None,
     weight: jax.Array,
-    rate: Any,
-    copy: Any,
-    seed: jax.Array | None,
+    call: Call,
+    seed: Any,
+    window: Window | None = None,
 ) -> tuple[jax.Array, jax.Array | None]:
     """Moves the average toward the weight, and returns it with its new residual.
 
-    `copy` says that the rate is 1, where the sum would round; None if it never is. `seed` is
-    needed only for bfloat16 storage.
+    `seed` and `window` matter only to bfloat16 storage.
     """
     if not is_averaged(average):
         return weight.astype(average.dtype), residual
     storage, dtype = average.dtype, working_dtype(average.dtype)
     old, target = widen(average, dtype), widen(weight, dtype)
-    rate = jnp.asarray(rate).astype(jnp.finfo(dtype).dtype)
+    rate, copy = call.rate.astype(jnp.finfo(dtype).dtype), call.copies
     carried = None if residual is None else widen(residual, dtype)
 
     # Zeroing the gap is the cheapest way to keep non-finite weights out.
@@ -55,18 +83,22 @@ def blend(
     exact = old - step
 
     if storage == jnp.bfloat16 and residual is None:
-        assert seed is not None
         # An average that is already the weight's nearest neighbour stays: frozen leaves hold still.
         settled = target.astype(storage) == average
-        new = jnp.where(settled, average, _round_stochastically(exact, seed))
+        new = jnp.where(settled, average, _dither(exact, seed, call.turn, window))
     else:
         new = exact.astype(storage)
     lost = None if residual is None else (old - widen(new, dtype)) - step
 
+    is_first = call.is_first if jnp.issubdtype(dtype, jnp.floating) else None
+    is_empty = False if is_first is None else old == _EMPTY
     if copy is not None:
-        copy = copy & jnp.isfinite(target)
+        copy = (copy | is_empty) & jnp.isfinite(target)
         new = jnp.where(copy, target.astype(storage), new)
         lost = None if lost is None else jnp.where(copy, target - widen(new, dtype), lost)
+    if is_first is not None:
+        is_empty = (is_first | is_empty) & ~jnp.isfinite(target) & jnp.isfinite(old)
+        new = jnp.where(is_empty, _EMPTY, new).astype(storage)
     if residual is None or lost is None:
         return new, None
     return new, jnp.where(jnp.isfinite(lost), lost, 0).astype(residual.dtype)
@@ -79,11 +111,19 @@ def mix(x: jax.Array) -> jax.Array:
     return x ^ (x >> 16)
 
 
-def _round_stochastically(x: jax.Array, seed: jax.Array) -> jax.Array:
-    # The noise follows each element's index in the whole array, so no sharding changes it.
+def _dither(x: jax.Array, seed: Any, turn: jax.Array, window: Window | None) -> jax.Array:
+    """Rounds to bfloat16 with a threshold that each element advances by the golden ratio.
+
+    The errors of successive calls then cancel, where those of fresh noise would add up. The phase
+    follows each element's index in the whole array, so no sharding changes it.
+    """
     index = jnp.uint32(0)
     for axis, size in enumerate(x.shape):
         shape = tuple(size if other == axis else 1 for other in range(x.ndim))
-        index = index * jnp.uint32(size) + lax.broadcasted_iota(jnp.uint32, shape, axis)
-    bits = lax.bitcast_convert_type(x, jnp.uint32) + (mix(index + seed) >> 16)
+        along = lax.broadcasted_iota(jnp.uint32, shape, axis)
+        if window and window.axis == axis:
+            along, size = along + jnp.uint32(window.start), window.shape[axis]
+        index = index * jnp.uint32(size) + along
+    phase = mix(index + jnp.uint32(seed)) + turn.astype(jnp.uint32) * jnp.uint32(_GOLDEN)
+    bits = lax.bitcast_convert_type(x, jnp.uint32) + (phase >> 16)
     return lax.bitcast_convert_type((bits >> 16).astype(jnp.uint16), jnp.bfloat16)

@@ -1,12 +1,13 @@
 """A decay, held as its rate `1 - d`: float32 keeps few digits of that when it stores `d`."""
 
 import dataclasses
+import functools
 import inspect
 import math
 import numbers
 from collections.abc import Callable, Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,20 @@ import numpy as np
 
 Decay = float | jax.Array | Callable[[Any], Any]
 DEFAULT_NAME = "ema"
+
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def standard_promotion(function: _Function) -> _Function:
+    """The rule mixes counts, rates and weights on purpose, also where the caller's code may not."""
+
+    @functools.wraps(function)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        with jax.numpy_dtype_promotion("standard"):
+            return function(*args, **kwargs)
+
+    return cast(_Function, wrapped)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -24,13 +39,15 @@ class Schedule:
     # From (numpy or jax.numpy, integer counts) to rates. Training evaluates it with JAX, and
     # post-hoc averaging with NumPy in float64.
     _formula: Callable[[ModuleType, Any], Any]
-    _skips: bool = False
+    _stride: int = 1  # It acts on one call in so many.
     _constant: Any = None
     _gamma: float | None = None
 
+    @standard_promotion
     def __call__(self, count: Any) -> jax.Array:
         return 1 - self.rate(count)
 
+    @standard_promotion
     def rate(self, count: Any) -> jax.Array:
         """`1 - decay`, at full relative precision."""
         return jnp.asarray(self._formula(jnp, jnp.asarray(count)), jnp.result_type(float))
@@ -92,7 +109,18 @@ def _require_precision(decay: jax.Array) -> None:
 
 def number(name: str, value: Any, low: float = 0, high: float = math.inf) -> float:
     """Checks an argument that must be a finite number in [low, high]."""
-    value = _scalar(value)
+    dtype, value = getattr(value, "dtype", None), _scalar(value)
+    if (
+        high == 1
+        and isinstance(value, float)
+        and value == 1
+        and dtype is not None
+        and dtype.itemsize < 4
+    ):
+        raise ValueError(
+            f"{name} arrived as {dtype}, which rounds it to 1, so the average would never move. "
+            "Pass a Python float."
+        )
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}.")
     if not low <= float(value) <= high or math.isinf(value):

@@ -1,5 +1,6 @@
 """The two ways to keep an average: as the last link of an Optax chain, or on its own."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -55,11 +56,12 @@ def ema(
         every: Act on each k-th call after `start`, with the product of the k decays.
         start: For this many calls the average is a copy of the weights.
         debias: Give the starting copy no share.
-        mask: As in `optax.masked`. Leaves that are left out take no memory.
-        dtype: The storage type; by default the leaf's own, but at least float32. bfloat16 rounds
-            stochastically and reproducibly.
+        mask: As in `optax.masked`, or an NNX filter such as `nnx.LoRAParam`. Leaves that are left
+            out take no memory.
+        dtype: The storage type; by default the leaf's own, but at least float32. bfloat16 is
+            dithered, reproducibly.
         compensated: Carry the rounding error, so that steps below the storage's resolution add up.
-        offload: Keep the average in host memory. Experimental.
+        offload: Keep the average in host memory. It saves a model's worth, and costs time.
         switch_every: On each such call after `start`, return updates that move the weights onto
             the average. A multiple of `every`.
     """
@@ -73,6 +75,7 @@ def ema(
             raise ValueError(f"switch_every={switch_every} must be a multiple of every={every}.")
 
     @_compiled(averaging, switch_every)
+    @decays.standard_promotion
     def step(old: Leaves, steps: Leaves, state: WeightEmaState) -> tuple[Leaves, WeightEmaState]:
         moved = {path: w for path, w in old.items() if path in steps and _is_number(w, steps[path])}
         new = old | optax.apply_updates(moved, {path: steps[path] for path in moved})
@@ -80,7 +83,10 @@ def ema(
         if switch_every is None:
             return {}, state
         since = state.count - averaging.start
-        return _switched((since > 0) & (since % switch_every == 0), moved, steps, state), state
+        now = (since > 0) & (since % switch_every == 0)
+        usual = {path: steps[path] for path, w in moved.items() if blend.is_averaged(w)}
+        switch = functools.partial(_switch, moved, state, averaging.offload)
+        return jax.lax.cond(now, switch, lambda same: same, usual), state
 
     def update(
         updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra: Any
@@ -153,15 +159,17 @@ def _is_number(weight: jax.Array, step: jax.Array) -> bool:
     return not placement.is_key(weight) and step.dtype != jax.dtypes.float0
 
 
-def _switched(now: jax.Array, old: Leaves, steps: Leaves, state: WeightEmaState) -> Leaves:
+def _switch(old: Leaves, state: WeightEmaState, offload: bool, steps: Leaves) -> Leaves:
+    """The updates that move the weights onto the average."""
     (average,) = map(paths.named, state.weight_ema.values())
+    moves = offload and placement.has_host_memory(old.values())
     switched = {}
-    for path, weight in old.items():
-        if blend.is_averaged(weight):
-            dtype = blend.working_dtype(weight.dtype)
-            target = placement.to_device(average[path]).astype(weight.dtype)
-            jump = blend.widen(target, dtype) - blend.widen(weight, dtype)
-            switched[path] = jnp.where(now, jump.astype(steps[path].dtype), steps[path])
+    for path, step in steps.items():
+        weight, dtype = old[path], blend.working_dtype(old[path].dtype)
+        target = placement.to_device(average[path], moves).astype(weight.dtype)
+        switched[path] = (blend.widen(target, dtype) - blend.widen(weight, dtype)).astype(
+            step.dtype
+        )
     return switched
 
 
@@ -203,7 +211,7 @@ def _storage(dtype: Any) -> Any:
     if dtype.name not in ("bfloat16", "float32", "float64"):
         raise ValueError(
             f"An average cannot be stored in {dtype}: small steps would be lost. "
-            "Use float32, or bfloat16, which rounds stochastically."
+            "Use float32, or bfloat16, which is dithered."
         )
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:
         raise ValueError("dtype=float64 needs jax_enable_x64. Or use compensated=True.")

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, Sharding
+from jaxlib import xla_client
 
 HOST = "pinned_host"
 
@@ -29,12 +30,31 @@ def on_host(array: Any) -> bool:
     return getattr(getattr(array, "sharding", None), "memory_kind", None) == HOST
 
 
+def has_host_memory(leaves: Iterable[Any]) -> bool:
+    """Whether the leaves are on an accelerator. On a CPU, host memory is device memory.
+
+    JAX aborts there if a donated buffer changes its kind, so a CPU must keep to one. Only a mesh
+    tells a tracer's platform; without one, it is any accelerator that this process has loaded.
+    """
+    for leaf in filter(lambda leaf: isinstance(leaf, jax.Array), leaves):
+        if device := getattr(jax.typeof(leaf).sharding.mesh, "abstract_device", None):
+            return bool(device.device_kind != "cpu")
+    compiles_for_tpu = xla_client.pjrt_plugin_loaded("tpu") and xla_client.pjrt_plugin_initialized(
+        "tpu"
+    )
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return (
+        getattr(chosen, "platform", chosen) or jax.default_backend()
+    ) != "cpu" or compiles_for_tpu
+
+
 def to_host(array: jax.Array) -> jax.Array:
     return jax.device_put(array, jax.memory.Space.Host)
 
 
-def to_device(array: Any) -> Any:
-    return jax.device_put(array, jax.memory.Space.Device) if on_host(array) else array
+def to_device(array: Any, always: bool = False) -> Any:
+    """An array on the host often traces as one on the device. `always` moves it regardless."""
+    return jax.device_put(array, jax.memory.Space.Device) if always or on_host(array) else array
 
 
 def sharding_of(leaf: Any) -> Sharding | None:

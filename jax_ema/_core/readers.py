@@ -11,7 +11,7 @@ import numpy as np
 from jax_ema._core import decay, paths, placement
 from jax_ema._core import state as states
 from jax_ema._core.paths import Path
-from jax_ema._errors import listing
+from jax_ema._errors import listing, warn
 
 Tree = TypeVar("Tree")
 
@@ -27,10 +27,25 @@ def ema_params(state: Any, like: Any = None, *, name: str | None = None) -> Any:
         name: Which average, where there are several.
     """
     states.warn_unless_last(state)
-    parts = states.choose(state, name)[1].values()
+    name, found = states.choose(state, name)
+    parts = found.values()
     if like is not None:
+        _warn_of_other_names(state, like, name, leaves_of(parts))
         return fill(like, parts)
     return jax.tree.map(lambda leaf: jnp.copy(placement.to_device(leaf)), merge_parts(parts))
+
+
+def _warn_of_other_names(state: Any, like: Any, name: str, taken: Collection[Path]) -> None:
+    averages = (fields[states.AVERAGES] for fields in states.find(state).values())
+    others = [named for named in averages if name not in named]
+    wanted = paths.named(paths.split_nnx(like)[0]).keys() - set(taken) if others else set()
+    for other, part in (item for named in others for item in named.items()):
+        if skipped := sorted(wanted & paths.named(part).keys()):
+            warn(
+                f"These are averaged only under the name {other!r}, so they keep their trained "
+                f"values. Pass the result through a second call with name={other!r}."
+                + listing("leaves", map(paths.show, skipped))
+            )
 
 
 def ema_model(state: Any, model: Tree, *, name: str | None = None) -> Tree:

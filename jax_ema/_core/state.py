@@ -1,5 +1,6 @@
 """The state, and how to find it in any pytree. Its field names are a stored format."""
 
+import collections
 import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -106,23 +107,28 @@ def warn_unless_last(tree: Any) -> None:
     """Warns about a chain in which another transformation follows the average."""
 
     def look(node: Any) -> bool:
-        if type(node) is tuple:
-            for ours, following in itertools.pairwise(node):
-                if (
-                    isinstance(ours, WeightEmaState)
-                    and _is_optax(following)
-                    and not find(following)
-                ):
-                    warn(
-                        "Another transformation follows jax_ema.ema in its chain, so the average "
-                        "does not see the final updates. Make ema the last link."
-                    )
+        links = list(node.values()) if type(node) is collections.OrderedDict else node
+        is_chain = type(node) in (tuple, collections.OrderedDict)
+        for ours, following in itertools.pairwise(links if is_chain else ()):
+            # A caller's pair of two optimizers looks the same as a chain of two chains.
+            is_pair = node is tree and type(ours) is type(following) is tuple
+            if (
+                not is_pair
+                and _is_optax(ours)
+                and _is_optax(following)
+                and find(ours)
+                and not find(following)
+            ):
+                warn(
+                    "Another transformation follows jax_ema.ema in its chain, so the average "
+                    "does not see the final updates. Make ema the last link."
+                )
         return isinstance(node, WeightEmaState)
 
     jax.tree.leaves(tree, look)
 
 
 def _is_optax(node: Any) -> bool:
-    if type(node) is tuple:
-        return any(map(_is_optax, node))
+    if type(node) in (tuple, collections.OrderedDict):
+        return any(map(_is_optax, node.values() if isinstance(node, dict) else node))
     return isinstance(node, tuple) and type(node).__name__.endswith("State")

@@ -22,6 +22,7 @@ class Contents:
         members: For a folder, the file or subfolder behind each top-level key.
         main: The member that is the folder's model by its file's name.
         unread: What lies beside it and was not opened, each with the reason.
+        components: For a pipeline, each component's class.
         step: The step that the folder's name gives.
         doubts: What to tell whoever takes any weights from it.
     """
@@ -36,6 +37,7 @@ class Contents:
     members: dict[str, "Contents"] = dataclasses.field(default_factory=dict)
     main: str | None = None
     unread: dict[str, str] = dataclasses.field(default_factory=dict)
+    components: dict[str, str] = dataclasses.field(default_factory=dict)
     step: int | None = None
     doubts: tuple[str, ...] = ()
 

@@ -3,7 +3,7 @@
 import collections
 import mimetypes
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -86,12 +86,12 @@ def _choose(children: list[Path]) -> tuple[dict[str, Path], dict[str, str], str 
     """What to open under which key, what to leave shut and why, and the model's key."""
     names = {child.name for child in children}
     model = next((name for name in MODEL_FILES if name in names), None)
-    stems, unread = {}, {}
+    stems, unread, spare = {}, {}, find_spare_formats(names)
     for child in children:
         weights, shard = WEIGHT_FILE.fullmatch(child.name), shards.NUMBERED.fullmatch(child.name)
         if shard and shard[1] + shard[3] + shards.INDEX_SUFFIX in names:
             continue
-        if model and child.name != model and _VARIANT.sub("", child.name) in MODEL_FILES:
+        if child.name in spare:
             unread[child.name] = f"by its name, it is {model} in another format"
         elif weights:
             registered = _REGISTERED.fullmatch(child.name)
@@ -114,6 +114,19 @@ def _choose(children: list[Path]) -> tuple[dict[str, Path], dict[str, str], str 
                 child
             )
     return keys, unread, "model" if model else None
+
+
+def find_spare_formats(names: Collection[str]) -> set[str]:
+    """The files that hold a model folder's model again, in another format or precision."""
+
+    def whole(name: str) -> str:
+        shard = shards.NUMBERED.fullmatch(name)
+        return shard[1] + shard[3] + shards.INDEX_SUFFIX if shard else name
+
+    model = next((name for name in MODEL_FILES if name in names), None)
+    known = (name for name in names if _VARIANT.sub("", whole(name)) in MODEL_FILES)
+    adapter = "adapter" in (model or "")
+    return {n for n in known if model and whole(n) != model and ("adapter" in n) == adapter}
 
 
 def _is_document(child: Path) -> bool:

@@ -43,6 +43,9 @@ class _Body:
     def size(self) -> int:
         return self.member.size - self.start
 
+    def find_bytes(self, start: int, size: int) -> Any:
+        return self.member.find_bytes(start, size)
+
     def read(self, start: int, size: int) -> np.ndarray:
         if size == self.size:  # With the header, so that the checksum applies.
             return self.member.read(0, self.member.size)[self.start :]

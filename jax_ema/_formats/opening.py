@@ -10,6 +10,7 @@ from jax_ema._formats import (
     members,
     msgpack_format,
     npz_format,
+    pipelines,
     safetensors_format,
     shards,
     torch_reader,
@@ -18,12 +19,10 @@ from jax_ema._formats import (
 )
 from jax_ema._formats.contents import NO_ORDER, Contents
 from jax_ema._formats.shards import INDEX_SUFFIX
-from jax_ema._storage import folders, json_files, limits
+from jax_ema._storage import folders, hub, json_files, limits, locations
 from jax_ema._storage.spans import Span, reading
 
 _FOLDER_DEPTH = 3
-# The configuration that says something of the weights beside it, by the start of their file's name.
-_CONFIGS = {"diffusion_pytorch_model": "config.json", "adapter_model": "adapter_config.json"}
 
 # How files that are no checkpoint begin, and what to tell their owner.
 _IMPOSTORS = {
@@ -39,17 +38,19 @@ _IMPOSTORS = {
 }
 
 
-def open_location(location: folders.Location, step: int | None) -> Contents:
-    path = Path(location).expanduser()
-    if step is not None and not folders.is_run(path):
-        raise CheckpointError(f"{location} is not a folder of steps. Omit step= (--step).")
-    return open_path(path, step)
+def open_location(location: locations.Location, step: int | None) -> Contents:
+    path = locations.resolve(location)
+    with locations.reaching(path):
+        path = hub.pin(path)
+        if step is not None and not folders.is_run(path):
+            raise CheckpointError(f"{location} is not a folder of steps. Omit step=.")
+        return open_path(path, step)
 
 
 def open_path(path: Path, step: int | None = None, depth: int = 0) -> Contents:
-    if folders.is_run(path):
-        return _open_run(path, step)
-    if path.is_dir():
+    if locations.is_folder(folders.surviving(path)):
+        if folders.is_run(path):
+            return _open_run(path, step)
         with reading(path):
             return _open_folder(path, depth)
     if zero.is_rank_file(path.name) and path.exists():
@@ -61,9 +62,9 @@ def open_path(path: Path, step: int | None = None, depth: int = 0) -> Contents:
     for dropped, kept in contents.aliases.items():
         if kept in contents.root and dropped != "format":
             contents.root.setdefault(dropped, contents.root[kept])
-    for start, name in _CONFIGS.items():
-        if path.name.startswith(start) and path.with_name(name).exists():
-            contents.root[name] = json_files.read_object(path.with_name(name))
+    config = path.parent / "config.json"  # diffusers' EMAModel leaves its settings there.
+    if path.name.startswith("diffusion_pytorch_model") and config.exists():
+        contents.root[config.name] = json_files.read_object(config)
     if (shard := shards.NUMBERED.fullmatch(path.name)) and int(shard[2]) > 1:
         return contents.but(doubts=("it is one shard of a model. Pass its index for the whole.",))
     return contents
@@ -147,7 +148,12 @@ def _open_folder(folder: Path, depth: int) -> Contents:
         if tag in names:
             rest = [child for child in children if members.WEIGHT_FILE.fullmatch(child.name)]
             return _add_siblings(open_path(folder / tag, None, depth + 1), rest)
-    return members.read(folder, children, functools.partial(open_path, depth=depth + 1))
+    found = members.read(folder, children, functools.partial(open_path, depth=depth + 1))
+    return (
+        found.but(components=pipelines.list_components(folder))
+        if pipelines.INDEX in names
+        else found
+    )
 
 
 def _add_siblings(sliced: Contents, files: list[Path]) -> Contents:

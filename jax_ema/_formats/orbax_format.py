@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 import tensorstore
 
+from jax_ema._errors import CheckpointError
 from jax_ema._formats import msgpack_format
 from jax_ema._formats.contents import NO_ORDER, Contents
-from jax_ema._storage import folders, limits
+from jax_ema._storage import folders, hub, limits, locations, stores
 from jax_ema._storage.spans import Span
 from jax_ema._weights.tensors import Tensor
 
@@ -26,11 +27,12 @@ _SEQUENCE = 1  # Orbax's code for a key that is a position in a list.
 
 def read(path: Path) -> Contents:
     """With several items, the top level is their names."""
-    items = folders.items(folders.absolute(path))
+    is_hub = locations.scheme(path) == "hf"
+    items = folders.items(Path(hub.download(path)) if is_hub else locations.absolute(path))
     trees = {}
     for name in items.trees:
         with _reading(items.path):
-            trees[name] = _read_tree(items.root / name if name else items.root, items.path)
+            trees[name] = _read_tree(items.folder(name), items.path)
     root = trees if len(trees) > 1 else trees[items.trees[0]]
     return Contents(root, items.path, "Orbax", "jax", NO_ORDER, folders.our_record(items.root))
 
@@ -38,7 +40,7 @@ def read(path: Path) -> Contents:
 def _read_tree(folder: Path, path: Path) -> Any:
     has_index = (folder / folders.TREE_FILE).exists()
     index = json.loads((folder / folders.TREE_FILE).read_bytes()) if has_index else {}
-    store = _open_store(folder)
+    store = stores.open_store(folder)
     spec = {
         "driver": "zarr3" if index.get("use_zarr3") else "zarr",
         "fill_missing_data_reads": not index.get("store_array_data_equal_to_fill_value"),
@@ -75,15 +77,6 @@ def _begin_placeholders(node: Any, begin: Callable[[str], Any]) -> Any:
     return begin(node.removeprefix(_PLACEHOLDER)) if is_placeholder else node
 
 
-def _open_store(folder: Path) -> Any:
-    text = f"{folder}/"
-    base: Any = text if "://" in text else {"driver": "file", "path": text}
-    packed = (folder / "manifest.ocdbt").exists()
-    context = tensorstore.Context({"cache_pool#index": {"total_bytes_limit": 2**23}})
-    spec = {"driver": "ocdbt", "base": base, "cache_pool": "cache_pool#index"} if packed else base
-    return tensorstore.KvStore.open(spec, context=context).result()
-
-
 def _finish(node: Any) -> Any:
     """Waits for each array, and turns numbered dicts back into lists."""
     if not isinstance(node, dict):
@@ -107,5 +100,7 @@ def _tensor(opener: Callable[[], Any], array: Any, path: Path) -> Tensor:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
+    except CheckpointError:
+        raise
     except Exception as error:  # A damaged index or store raises nearly any type.
         raise folders.damaged(path, error) from error

@@ -1,4 +1,4 @@
-"""Saves tensors as one PyTorch or safetensors file, or as shards."""
+"""Lays tensors out as one PyTorch or safetensors file, or as shards."""
 
 import json
 import re
@@ -9,17 +9,23 @@ from typing import Any
 
 from jax_ema._formats import safetensors_format, torch_writer
 from jax_ema._formats.shards import INDEX_SUFFIX
-from jax_ema._storage.replacing import Writer, replace_files
+from jax_ema._storage.replacing import SPARE, Sharded, Writer
 from jax_ema._weights.tensors import Tensor
 
-
-def save_torch(path: Path, root: Any, note: dict[str, Any]) -> None:
-    replace_files({path: lambda stream: torch_writer.write(stream, root, json.dumps(note))})
+Files = dict[Path, Writer | Sharded]
 
 
-def save_safetensors(
+def as_torch(path: Path, root: Any, note: dict[str, Any]) -> Files:
+    return {path: lambda stream: torch_writer.write(stream, root, json.dumps(note))}
+
+
+def as_json(value: Any) -> Writer:
+    return lambda stream: stream.write(json.dumps(value, indent=2).encode() + b"\n")
+
+
+def as_safetensors(
     path: Path, entries: Mapping[str, Tensor], note: dict[str, Any], shard_bytes: int
-) -> None:
+) -> Files:
     """One file, or shards and an index as Hugging Face names them."""
     shards: list[dict[str, Tensor]] = [{}]
     size = 0
@@ -32,28 +38,27 @@ def save_safetensors(
     def writer(shard: dict[str, Tensor]) -> Writer:
         return lambda stream: safetensors_format.write(stream, shard, json.dumps(note))
 
-    files = {path: writer(shards[0])}
-    if len(shards) > 1:
-        note = note | {"save": uuid.uuid4().hex}  # A reader refuses a mixture of two saves.
-        names = [
-            f"{path.stem}-{n:05}-of-{len(shards):05}{path.suffix}"
-            for n in range(1, len(shards) + 1)
-        ]
-        homes = {key: name for name, shard in zip(names, shards, strict=True) for key in shard}
+    if len(shards) == 1:
+        return {path: writer(shards[0])}
+    note = note | {"save": uuid.uuid4().hex}  # A reader refuses a mixture of two saves.
+    named = {
+        f"{path.stem}-{number:05}-of-{len(shards):05}{path.suffix}": shard
+        for number, shard in enumerate(shards, 1)
+    }
+
+    def index(files: Mapping[str, str]) -> Writer:
+        homes = {key: files[name] for name, shard in named.items() for key in shard}
         total = sum(tensor.nbytes for tensor in entries.values())
-        index = json.dumps({"metadata": {"total_size": total}, "weight_map": homes}, indent=2)
-        files = {path.with_name(n): writer(s) for n, s in zip(names, shards, strict=True)}
-        files[path.with_name(path.name + INDEX_SUFFIX)] = lambda stream: stream.write(
-            index.encode()
-        )
-    replace_files(files)
-    for stale in set(existing(path)) - set(files):
-        stale.unlink()
+        return as_json({"metadata": {"total_size": total}, "weight_map": homes})
+
+    writers = {name: writer(shard) for name, shard in named.items()}
+    return {path.with_name(path.name + INDEX_SUFFIX): Sharded(writers, index)}
 
 
 def existing(path: Path) -> list[Path]:
     """The files that a write to this path would replace."""
     stem, suffix = re.escape(path.stem), re.escape(path.suffix)
-    pattern = re.compile(rf"{stem}({suffix}|-\d{{5}}-of-\d{{5}}{suffix}|{suffix}\.index\.json)")
+    shard = rf"-\d{{5}}-of-\d{{5}}{suffix}(\.\w{{8}}\{SPARE})?"
+    pattern = re.compile(rf"{stem}({suffix}|{shard}|{suffix}\.index\.json)")
     siblings = path.parent.iterdir() if path.parent.is_dir() else ()
     return [path.with_name(file.name) for file in siblings if pattern.fullmatch(file.name)]

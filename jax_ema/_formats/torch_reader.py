@@ -37,6 +37,9 @@ class _TypedStorage:
     def read(self, start: int, size: int) -> np.ndarray:
         return self.source.read(start, size)
 
+    def find_bytes(self, start: int, size: int) -> Span:
+        return self.source.find_bytes(start, size)
+
 
 def read_zip(records: list[zips.Member]) -> tuple[Any, bytes | None]:
     """The saved object, and this package's note if the archive has one."""

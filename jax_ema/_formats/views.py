@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from jax_ema._storage import limits
-from jax_ema._storage.spans import reading
+from jax_ema._storage.spans import Span, reading
 from jax_ema._weights.tensors import Shape, Tensor
 
 
@@ -19,6 +19,9 @@ class Storage(Protocol):
     def size(self) -> int: ...
 
     def read(self, start: int, size: int) -> np.ndarray: ...
+
+    def find_bytes(self, start: int, size: int) -> Span:
+        """The part of the file that such a read needs."""
 
 
 class View(NamedTuple):
@@ -33,6 +36,10 @@ class View(NamedTuple):
     def tensor(self, identity: Any) -> Tensor:
         stretch = self.stretch if self.strides is None else None
         return Tensor(self.dtype, self.shape, self.load, identity, stretch)
+
+    def find_bytes(self) -> Span:
+        count = math.prod(self.shape) if self.strides is None else _extent(self.shape, self.strides)
+        return self.storage.find_bytes(self.start, count * self.dtype.itemsize)
 
     def stretch(self, start: int, count: int) -> np.ndarray:
         width = self.dtype.itemsize

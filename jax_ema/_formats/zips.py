@@ -11,6 +11,8 @@ import numpy as np
 from jax_ema._storage import limits
 from jax_ema._storage.spans import Span
 
+_PADDING = 128  # PyTorch aligns each record's data, and follows it with a descriptor.
+
 
 class Member(NamedTuple):
     """One record."""
@@ -32,6 +34,11 @@ class Member(NamedTuple):
         if size == self.size and self.info.CRC and zlib.crc32(data.data) != self.info.CRC:
             raise limits.Malformed(f"the checksum of its record {self.info.filename!r} is wrong")
         return data
+
+    def find_bytes(self, start: int, size: int) -> Span:
+        """The whole record. Its header is not read for this, so the end is a close bound."""
+        length = 30 + len(self.info.filename.encode()) + _PADDING + self.info.compress_size
+        return self.archive.part(at := self.info.header_offset, min(length, self.archive.size - at))
 
     def _open(self, end: int) -> Span:
         """The record's data, at least up to `end`."""

@@ -118,6 +118,11 @@ def lit_ema(export: Export) -> Any:
     scope = "model." if online and all(name.startswith("model.") for name in averaged) else ""
     dot_free = {name.removeprefix(scope).replace(".", ""): export.ema[name] for name in averaged}
     counting = export.count is not None and export.settings.get("use_num_updates", True)
+    if counting and export.counter() >= 2**31:
+        raise CheckpointError(
+            f"LitEma keeps its count in 32 bits, which cannot hold {export.count}. Pass "
+            "count=2**31 - 1, which gives the same decay, or choose another layout."
+        )
     state = _scalars(
         decay=np.float32(export.decay()), num_updates=np.int32(export.counter() if counting else -1)
     )

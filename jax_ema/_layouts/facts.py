@@ -2,17 +2,22 @@
 
 import contextlib
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from jax_ema._errors import CheckpointError
+from jax_ema._formats import prefetching
+from jax_ema._formats.contents import Contents
 from jax_ema._layouts import nesting, optimizers, pairing
 from jax_ema._layouts.copies import Place
 from jax_ema._layouts.pairing import Pair
 from jax_ema._layouts.tree import is_within, join, last
-from jax_ema._weights import order
+from jax_ema._storage import json_files, locations, spans
+from jax_ema._weights import adapters, order
 from jax_ema._weights.tensors import Tensor, Tensors
 from jax_ema._weights.weights import Framework, Role, Weights
 
+ADAPTER_CONFIG = "adapter_config.json"
 # Orbax folders have always recorded the framework in these words.
 _RECORDED: dict[str, Framework] = {"PyTorch": "pytorch", "Flax": "jax"}
 WORDS = {framework: word for word, framework in _RECORDED.items()}
@@ -28,8 +33,13 @@ def gather(pair: Pair, role: Role, tensors: Tensors) -> Weights:
         tensors, ordered = {name: tensors[name] for name in like.tensors if name in tensors}, True
     parameters, complete = _parameters(pair, tensors, ordered)
     known = set(parameters or ())
+    files = [_find_file(at) for at in (copies.ema if role == "ema" else None, place) if at]
+    folders = [file.path if locations.is_folder(file.path) else file.path.parent for file in files]
+    folders = list(
+        dict.fromkeys([*folders, *([place.tree.whole.path] * bool(place.tree.whole.members))])
+    )
     return Weights(
-        tensors,
+        prefetching.plan(tensors) if place.tree.is_remote else tensors,
         role,
         framework_of(place),
         ordered,
@@ -37,14 +47,38 @@ def gather(pair: Pair, role: Role, tensors: Tensors) -> Weights:
         tuple(name for name in tensors if name not in known) if complete else None,
         copies.count if role == "ema" else None,
         copies.settings if role == "ema" else {},
+        _find_adapter_config(files, folders) if adapters.is_adapter(tensors) else None,
+        tuple(folders),
+        last(join(place.tree.base, place.location)) or folders[0].name,
         **(_structure(place) if place.tree.is_jax else {}),
     )
 
 
+def _find_file(place: Place) -> Contents:
+    """The innermost file or folder that holds a place."""
+    contents = place.tree.contents
+    for key in place.location.split("."):
+        contents = contents.members.get(key, contents)
+    return contents
+
+
+def _find_adapter_config(files: list[Contents], folders: list[Path]) -> dict[str, Any] | None:
+    for file in files:
+        if isinstance(recorded := file.note.get("adapter"), dict):
+            return recorded
+        if text := file.aliases.get("lora_adapter_metadata"):
+            with spans.reading(file.path):
+                return json_files.parse_object(text)
+    for folder in folders:
+        if (folder / ADAPTER_CONFIG).is_file():
+            return json_files.read_object(folder / ADAPTER_CONFIG)
+    # diffusers keeps no configuration beside this file, and its loader then uses a scale of 1.
+    return {} if any(file.path.name.startswith("pytorch_lora_weights") for file in files) else None
+
+
 def framework_of(place: Place) -> Framework | None:
     """By our note, by the names that only one framework uses, or by the kind of file."""
-    contents = place.tree.contents
-    contents = contents.members.get(join(place.tree.base, place.location).split(".")[0], contents)
+    contents = _find_file(place)
     if recorded := _RECORDED.get(str(contents.note.get("framework"))):
         return recorded
     if contents.framework and not contents.note.get("layout"):

@@ -92,7 +92,6 @@ JAX_FAMILIES = {
     "weights": Family(unnamed.only_weights),
 }
 _GENERAL = ("dit", "generic", "plain", "weights")
-LAYOUTS = tuple(name for name, family in FAMILIES.items() if family.build)
 
 
 def recognise(tree: Tree, layout: str | Mapping[str, str] | None) -> tuple[str, Found]:

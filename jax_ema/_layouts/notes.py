@@ -29,6 +29,7 @@ def for_weights(weights: Weights) -> dict[str, Any]:
         "ordered": weights.ordered,
         "parameters": weights.parameters,
         "all_parameters": weights.buffers is not None,
+        "adapter": None if weights.adapter is None else dict(weights.adapter),
     }
 
 

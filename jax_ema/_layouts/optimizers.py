@@ -144,7 +144,10 @@ def read(tree: Tree, location: str) -> Optimizer:
     if not all(key.isdecimal() for key in keys):
         names = keys  # torch.distributed.checkpoint lists names in place of numbers.
     # Each is a read of its own, and they nearly always agree.
-    counts = {tree.count(location, "state", key) or 0 for key in steps[:: len(steps) // 16 + 1]}
+    counts = {
+        tree.count(location, "state", key) or 0
+        for key in steps[:: len(steps) // (2 if tree.is_remote else 64) + 1]
+    }
     return Optimizer(location, [state[k] for k in keys], keys, names or None, counts, described)
 
 

@@ -101,10 +101,7 @@ class Pair:
         """A name that `partial` lacks takes its twin's tensor if it is tied, and else `full`'s."""
         self.require_fit(partial, full)
         lacking = {name: tensor for name, tensor in full.items() if name not in partial}
-        held = {name: full[name] for name in partial} if lacking else {}
-        homes = {tensor.identity: name for name, tensor in held.items()}
-        twins = {name: homes[t.identity] for name, t in lacking.items() if t.identity in homes}
-        twins |= ties.by_value({k: t for k, t in lacking.items() if k not in twins}, held)
+        twins = ties.find_twins(lacking, {name: full[name] for name in partial} if lacking else {})
         return {name: partial.get(twins.get(name, name), t) for name, t in full.items()}
 
 

@@ -26,7 +26,8 @@ def read(
     """Opens a PyTorch or JAX checkpoint, without PyTorch. No code from the file runs.
 
     Args:
-        path: A file or a folder, recognised by its content.
+        path: A file or a folder, recognised by its content: a local path, an fsspec URL, or
+            `hf://owner/name[@revision][/subfolder]`.
         like: The model's own PyTorch names, as a state dict or a list. It settles what the file
             cannot: a real child called `module`, dot-free names, and nameless lists, for which it
             is the averaged parameters in their order.

@@ -49,6 +49,7 @@ def make(tree: Tree, layout: str, pairs: Mapping[str, Pair]) -> dict[str, Any]:
         "copies": copies,
         "preset": preset and f"jax_ema.presets.{preset}",
         "optimizers": list(map(_describe, read_optimizers(tree.whole))),
+        "components": tree.whole.contents.components,
         "is_tentative": any(pair.copies.tentative for pair in pairs.values()),
         "warnings": warnings,
         "needs_like": needs_like,
@@ -77,7 +78,7 @@ def _misled(pair: Pair) -> str | None:
     average, trained = pair.copies.ema, pair.copies.online
     if not (average and trained) or average.tree.holders(optimizers.AVERAGES):
         return None
-    if not review.is_ahead(pair):
+    if average.tree.is_remote or not review.is_ahead(pair):
         return None
     return (
         f"the names may mislead. By the optimizer's last step, {locate(average)} is ahead of "
@@ -117,7 +118,9 @@ def file_doubts(tree: Tree, has_average: bool) -> list[str]:
 def averages_beside(tree: Tree) -> list[str]:
     """The siblings of a file that are named as an average."""
     with contextlib.suppress(OSError):
-        siblings = [] if tree.path.is_dir() else sorted(tree.path.parent.iterdir())
+        siblings = (
+            [] if tree.is_remote or tree.path.is_dir() else sorted(tree.path.parent.iterdir())
+        )
         names = (file.name for file in siblings if file != tree.path and words.says_ema(file.name))
         return list(filter(members.WEIGHT_FILE.fullmatch, names))[:8]
     return []
@@ -142,7 +145,8 @@ def _describe(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def _stale(pair: Pair, average: Tensors) -> str | None:
-    layers = (name.removesuffix("running_var") for name in average if name.endswith("running_var"))
+    layers = [name.removesuffix("running_var") for name in average if name.endswith("running_var")]
+    layers = layers[:2] if pair.copies.model.tree.is_remote else layers
     stale = [
         at for at in layers if _is_untouched(average, at) and not _is_untouched(pair.online, at)
     ]

@@ -16,7 +16,7 @@ from typing import Any
 from jax_ema._errors import CheckpointError, listing
 from jax_ema._formats.contents import Contents
 from jax_ema._layouts import nesting
-from jax_ema._storage import limits, spans
+from jax_ema._storage import limits, locations, spans
 from jax_ema._weights.tensors import Tensor, Unreadable
 
 _NUMBER = re.compile(r"-?[0-9]{1,30}(\.[0-9]*)?([eE][-+]?[0-9]{1,3})?")
@@ -106,6 +106,11 @@ class Tree:
     @property
     def is_jax(self) -> bool:
         return self.contents.framework == "jax"
+
+    @property
+    def is_remote(self) -> bool:
+        """Each small read is then a request, so checks that only confirm are cut short."""
+        return locations.is_remote(self.path)
 
     @property
     def whole(self) -> "Tree":

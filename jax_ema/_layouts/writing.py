@@ -3,7 +3,7 @@
 import dataclasses
 import operator
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +11,27 @@ import numpy as np
 
 from jax_ema._errors import CheckpointError, differences, listing
 from jax_ema._formats import saving
-from jax_ema._layouts import notes
+from jax_ema._formats.shards import INDEX_SUFFIX
+from jax_ema._layouts import notes, peft_folders, publishing
 from jax_ema._layouts.builders import Export
-from jax_ema._layouts.families import FAMILIES, LAYOUTS
+from jax_ema._layouts.families import FAMILIES
 from jax_ema._layouts.tree import flatten
+from jax_ema._storage import locations
+from jax_ema._storage.replacing import replace_files
 from jax_ema._weights import wrappers
 from jax_ema._weights.tensors import Tensor
 from jax_ema._weights.weights import Weights, as_weights
 
 TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar", ".pkl")
 SUFFIXES = (".safetensors", *TORCH_SUFFIXES)
+_FOLDERS = {"pretrained": publishing.lay_out, "peft": peft_folders.lay_out}
+LAYOUTS = (*(name for name, family in FAMILIES.items() if family.build), *_FOLDERS)
+_SHARD_BYTES = 5 * 10**9
 
 
 def write(
     path: str | os.PathLike[str],
-    weights: Mapping[str, Any],
+    weights: Mapping[str, Any] | Sequence[Mapping[str, Any]],
     *,
     online: Mapping[str, Any] | None = None,
     layout: str = "plain",
@@ -33,35 +39,44 @@ def write(
     settings: Mapping[str, Any] | None = None,
     param_names: Iterable[str] | None = None,
     overwrite: bool = False,
+    base: publishing.Source | None = None,
+    adapter_config: Mapping[str, Any] | str | os.PathLike[str] | None = None,
 ) -> None:
     """Writes weights with their facts, a few tensors at a time. A failure leaves what was there.
 
     Args:
-        path: A file, as in `pytorch.write`, or with no suffix an Orbax folder.
-        weights: From `read`, `merge`, `convert` or `posthoc.weights`, or any state dict.
+        path: A file or a folder, as in `pytorch.write`; or, with no suffix, an Orbax folder.
+        weights: From `read`, `merge`, `convert` or `posthoc.weights`, or any state dict. For a
+            pipeline, it may be a list with one for each component.
         online: The trained weights, for a layout that holds both copies.
-        layout: As in `pytorch.write`, as are `dtype`, `settings` and `param_names`.
+        layout: As in `pytorch.write`, as are the arguments that are not listed here.
         overwrite: Whether to replace a checkpoint that is there.
     """
-    path, weights = Path(path).expanduser(), as_weights(weights)
-    is_file = path.suffix.lower() in SUFFIXES
-    if not is_file and path.suffix[1:].isalpha():
-        raise ValueError(f"{path.suffix!r} names no format. Use {SUFFIXES}, or none for Orbax.")
-    if not is_file and (layout != "plain" or online is not None):
-        raise ValueError("An Orbax folder holds one set of weights. A layout needs a file.")
-    is_empty_folder = path.is_dir() and not any(path.iterdir())
-    if saving.existing(path) and not (overwrite or is_empty_folder):
-        raise CheckpointError(f"{path} exists. Pass overwrite=True (--force) to replace it.")
-    if is_file:
-        copies: dict[str, Any] = {"online": online, weights.role: weights}
-        return write_file(
-            path, **copies, layout=layout, dtype=dtype, settings=settings, param_names=param_names
+    path = locations.resolve(path)
+    given: Any = weights if isinstance(weights, list | tuple) else [weights]
+    copies = [publishing.add_adapter_config(as_weights(one), adapter_config) for one in given]
+    if layout in _FOLDERS:
+        return _write_folder(
+            publishing.Job(path, copies, base, dtype, _SHARD_BYTES), layout, overwrite
         )
+    (first,) = publishing.require_one(copies)
+    if path.suffix.lower() in SUFFIXES:
+        if not overwrite and saving.existing(path):  # Before the work; it is checked again later.
+            raise CheckpointError(f"{path} exists. Pass overwrite=True (--force) to replace it.")
+        first, trained = _copies(
+            {first.role: first, "online": first if first.role == "online" else online}, base, dtype
+        )
+        first = _add_facts(first, None, settings, param_names)
+        return _write_file(path, first, trained, layout, _SHARD_BYTES, overwrite)
+    if path.suffix[1:].isalpha():
+        raise ValueError(f"{path.suffix!r} names no format. Use {SUFFIXES}, or none for Orbax.")
+    if layout != "plain" or online is not None:
+        raise ValueError("An Orbax folder holds one set of weights. A layout needs a file.")
     from jax_ema._orbax import writing
 
-    weights = _add_facts(weights.astype(dtype) if dtype else weights, None, settings, param_names)
-    record = notes.for_weights(weights) | notes.for_ties(weights.tensors) | {"ordered": False}
-    writing.begin_save(path, weights._nest(weights.tensors), overwrite=overwrite, record=record)()
+    first = _add_facts(_copies({first.role: first}, base, dtype)[0], None, settings, param_names)
+    record = notes.for_weights(first) | notes.for_ties(first.tensors) | {"ordered": False}
+    writing.begin_save(path, first._nest(first.tensors), overwrite=overwrite, record=record)()
 
 
 def write_file(
@@ -75,7 +90,9 @@ def write_file(
     weights: Mapping[str, Any] | None = None,
     settings: Mapping[str, Any] | None = None,
     param_names: Iterable[str] | None = None,
-    shard_bytes: int = 5 * 10**9,
+    shard_bytes: int = _SHARD_BYTES,
+    base: publishing.Source | None = None,
+    adapter_config: Mapping[str, Any] | str | os.PathLike[str] | None = None,
 ) -> None:
     """Writes state dicts for PyTorch, one tensor at a time. A failure leaves the old file.
 
@@ -83,10 +100,11 @@ def write_file(
 
     Args:
         path: `.safetensors`, or `.pt` (also `.pth`, `.ckpt`, `.bin`) for `torch.save`'s format.
+            It is a folder for the last two layouts, and may be an fsspec URL.
         ema: The averaged weights.
         online: The trained weights.
-        layout: plain, dit, ema-pytorch, lit-ema, diffusers, torch-ema, timm, averaged-model or
-            lightning.
+        layout: plain, dit, ema-pytorch, lit-ema, diffusers, torch-ema, timm, averaged-model,
+            lightning, pretrained or peft.
         count: The average's counter. By default its own, if it came from `read`, as for `settings`.
         dtype: Casts the floating tensors. A cast that overflows is refused.
         weights: In place of `ema` and `online`, weights that are not known to be either.
@@ -94,15 +112,56 @@ def write_file(
         param_names: The parameters in order, for the layouts that hold nothing else. By default,
             what `read` found or else the floating tensors less batch-norm statistics and ties.
         shard_bytes: Larger safetensors are split into shards with an index.
+        base: The model that the run started from. It supplies what the weights lack, and an adapter
+            is folded into it. The pretrained layout also takes its other files.
+        adapter_config: As in `merge_adapter`.
     """
-    path = Path(path).expanduser()
-    if path.suffix.lower() not in SUFFIXES:
+    path = locations.resolve(path)
+    if path.suffix.lower() not in SUFFIXES and layout not in _FOLDERS:
         raise ValueError(f"The suffix of {path} must name its format: one of {SUFFIXES}.")
+    given = {"ema": ema, "online": online, "weights": weights}
+    given = {
+        k: v if v is None else publishing.add_adapter_config(as_weights(v), adapter_config)
+        for k, v in given.items()
+    }
+    first, trained = _copies(given, *((None, None) if layout in _FOLDERS else (base, dtype)))
+    first = _add_facts(first, count, settings, param_names)
+    if layout not in _FOLDERS:
+        return _write_file(path, first, trained, layout, shard_bytes, True)
+    if trained is not None:
+        raise ValueError(f"The {layout} layout holds one set of weights. Omit online=.")
+    _write_folder(publishing.Job(path, [first], base, dtype, shard_bytes), layout, True)
+
+
+def _write_folder(job: publishing.Job, layout: str, overwrite: bool) -> None:
+    if job.folder.suffix.lower() in SUFFIXES or job.folder.is_file():
+        raise ValueError(f"The {layout} layout is a folder, and {job.folder} names a file.")
+    with locations.reaching(job.folder):
+        files = _FOLDERS[layout](job)
+    models = {
+        p.with_name(p.name.removesuffix(INDEX_SUFFIX)) for p in files if ".safetensors" in p.name
+    }
+
+    def list_stale() -> list[Path]:
+        return [
+            *(old for path in models for old in saving.existing(path)),
+            *filter(lambda p: p.exists(), files),
+        ]
+
+    replace_files(job.folder, files, list_stale, overwrite)
+
+
+def _write_file(
+    path: Path,
+    first: Weights,
+    trained: Weights | None,
+    layout: str,
+    shard_bytes: int,
+    overwrite: bool,
+) -> None:
     family = FAMILIES.get(layout)
     if family is None or family.build is None:
         raise ValueError(f"layout must be one of {list(LAYOUTS)}, not {layout!r}.")
-    first, trained = _copies({"ema": ema, "online": online, "weights": weights}, dtype)
-    first = _add_facts(first, count, settings, param_names)
     if first.role != "ema" and layout not in ("plain", "dit"):
         raise CheckpointError(
             f"The {layout} layout holds an average, and these weights are not known to be one. Use "
@@ -114,19 +173,22 @@ def write_file(
     root = family.build(export) if first.role == "ema" or layout == "plain" else {"model": both[0]}
     note = notes.for_export(export, first)
     if path.suffix.lower() in TORCH_SUFFIXES:
-        return saving.save_torch(path, root, note)
-    entries, note["containers"] = flatten(root)
-    note["values"] = {k: v for k, v in entries.items() if not isinstance(v, Tensor)}
-    arrays = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
-    saving.save_safetensors(path, arrays, note | notes.for_ties(arrays), shard_bytes)
+        files = saving.as_torch(path, root, note)
+    else:
+        entries, note["containers"] = flatten(root)
+        note["values"] = {k: v for k, v in entries.items() if not isinstance(v, Tensor)}
+        arrays = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
+        files = saving.as_safetensors(path, arrays, note | notes.for_ties(arrays), shard_bytes)
+    replace_files(path, files, lambda: saving.existing(path), overwrite)
 
 
-def _copies(given: dict[Any, Any], dtype: Any) -> tuple[Weights, Weights | None]:
+def _copies(given: dict[Any, Any], base: Any, dtype: Any) -> tuple[Weights, Weights | None]:
     """The first copy with its role, and the trained weights if they stand beside an average."""
     copies = {role: as_weights(found) for role, found in given.items() if found is not None}
-    copies = {
-        role: found.astype(dtype) if dtype is not None else found for role, found in copies.items()
-    }
+    if base is not None:
+        copies = {role: publishing.put_over(base, found) for role, found in copies.items()}
+    if dtype is not None:
+        copies = {role: found.astype(dtype) for role, found in copies.items()}
     if not copies or not all(copies.values()):
         raise ValueError("There is nothing to write. Pass ema= or online= with some tensors.")
     if "weights" in copies and len(copies) > 1:
@@ -153,8 +215,8 @@ def _add_facts(
     param_names: Iterable[str] | None,
 ) -> Weights:
     """What the caller says replaces what the weights knew."""
-    if count is not None and (count := operator.index(count)) < 0:
-        raise ValueError(f"count must not be negative, but it is {count}.")
+    if count is not None and not 0 <= (count := operator.index(count)) < 2**63:
+        raise ValueError(f"count must not be negative or above 2**63 - 1, but it is {count}.")
     settings = {**weights.settings, **{k: _setting(k, v) for k, v in (settings or {}).items()}}
     weights = dataclasses.replace(
         weights, count=weights.count if count is None else count, settings=settings

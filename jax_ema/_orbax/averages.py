@@ -13,16 +13,20 @@ from jax_ema._core.decay import DEFAULT_NAME
 from jax_ema._core.paths import Path
 from jax_ema._errors import CheckpointError
 from jax_ema._orbax.reading import Stored, adopt
-from jax_ema._storage import folders
+from jax_ema._storage import folders, locations
 
 
-def is_ours(location: folders.Location, step: int | None) -> bool:
+def is_ours(location: locations.Location, step: int | None) -> bool:
     """Whether it is an Orbax checkpoint with this package's state, or one that it converted."""
-    if not folders.is_orbax(location):
+    if locations.scheme(locations.resolve(location)) not in ("", "gs") or not folders.is_orbax(
+        location
+    ):
         return False
     chosen = folders.choose_step(location, step)[1]
+    if not chosen[0].is_dir():
+        return False
     items = folders.items(chosen[0])
-    indexes = (items.root / (name or "") / folders.TREE_FILE for name in items.trees)
+    indexes = (items.folder(name) / folders.TREE_FILE for name in items.trees)
     has_state = any(f.exists() and states.AVERAGES.encode() in f.read_bytes() for f in indexes)
     return has_state or folders.our_record(items.root).get("weights") == "ema"
 

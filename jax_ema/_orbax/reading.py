@@ -15,8 +15,8 @@ from orbax.checkpoint import v1 as ocp
 from jax_ema._core import paths, placement
 from jax_ema._core.paths import Path
 from jax_ema._errors import CheckpointError, listing, nearest
-from jax_ema._orbax.writing import clashes
-from jax_ema._storage import folders
+from jax_ema._orbax.writing import clashes, require_reachable
+from jax_ema._storage import folders, locations
 
 
 class Stored:
@@ -26,7 +26,8 @@ class Stored:
     pytree items, or `by_item` is set, its top level is the items' names.
     """
 
-    def __init__(self, location: folders.Location, step: int | None = None) -> None:
+    def __init__(self, location: locations.Location, step: int | None = None) -> None:
+        require_reachable(locations.resolve(location))
         items = folders.items(folders.locate(location, step))
         self.path, self._root, self.other_items = items.path, items.root, items.others
         self.record = folders.our_record(self._root)
@@ -78,21 +79,25 @@ class Stored:
             if targets:
                 request = paths.replace(item, dict.fromkeys(stored, ...) | targets)
                 with self._explain_errors():
-                    loaded = paths.named(ocp.load(self._root, request, checkpointable_name=name))
+                    loaded = paths.named(
+                        ocp.load(str(self._root), request, checkpointable_name=name)
+                    )
                 found |= {(*prefix, *path): loaded[path] for path in targets}
         return found
 
     def read_other(self, name: str) -> Any:
         """An item that is no pytree, such as JSON."""
         with self._explain_errors():
-            return ocp.load_checkpointables(self._root, {name: None})[name]
+            return ocp.load_checkpointables(str(self._root), {name: None})[name]
 
     def _metadata(self, name: str | None) -> Any:
         # Orbax reports an array that it cannot open as None, which would pass for a masked leaf.
-        index = json.loads((self._root / (name or "") / folders.TREE_FILE).read_bytes())
+        index = json.loads(
+            self._root.joinpath(*filter(None, [name]), folders.TREE_FILE).read_bytes()
+        )
         entries = index["tree_metadata"].values()
         expected = sum(not entry["value_metadata"]["skip_deserialize"] for entry in entries)
-        tree = ocp.metadata(self._root, checkpointable_name=name).metadata
+        tree = ocp.metadata(str(self._root), checkpointable_name=name).metadata
         lost = expected - len(jax.tree.leaves(tree))
         if lost > 0:
             raise ValueError(f"{lost} of its {expected} arrays cannot be opened.")

@@ -132,15 +132,14 @@ def _first_value(path: Path, like: Any) -> Any:
 
 
 def _host_targets(wanted: Leaves, ours: list[Path]) -> Leaves:
-    """Host targets for offloaded averages, whose memory kind `jax.eval_shape` has dropped.
-
-    A donating step that finds such an average on the device aborts the process.
-    """
+    """Host targets for offloaded averages, whose memory kind `jax.eval_shape` has dropped."""
     targets = {}
     for at in ours:
-        if wanted[*at, "offload"].dtype != states.OFFLOADED:
-            continue
         anywhere = placement.replicated(wanted.values()) or jnp.zeros(()).sharding
+        devices: Any = anywhere.device_set
+        is_cpu = all(device.platform == "cpu" for device in devices)
+        if is_cpu or wanted[*at, "offload"].dtype != states.OFFLOADED:
+            continue
         for field in (states.AVERAGES, states.RESIDUALS):
             for path, leaf in paths.below(wanted, (*at, field)).items():
                 host = (placement.sharding_of(leaf) or anywhere).with_memory_kind(placement.HOST)

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -27,7 +26,7 @@ class _Handler(ocp.type_handlers.NumpyHandler):
         return []
 
 
-def save(path: Path, tree: Any, custom_metadata: Any) -> None:
+def save(path: str, tree: Any, custom_metadata: Any) -> None:
     usual = [(kind, ocp.type_handlers.get_type_handler(kind)) for kind in _EAGER]
     types = ocp.type_handlers.create_type_handler_registry(
         (Tensor, _Handler(deepcopy_host_arrays=False)), *usual

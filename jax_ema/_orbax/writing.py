@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,10 @@ from orbax.checkpoint import v1 as ocp
 from jax_ema._core import paths, placement
 from jax_ema._errors import CheckpointError, listing
 from jax_ema._orbax import streaming
-from jax_ema._storage import folders
+from jax_ema._storage import locations, locks, swapping
 from jax_ema._weights.tensors import Tensor
+
+_UNCHANGED = "what was there is unchanged"
 
 
 def clashes(stored_paths: Iterable[paths.Path]) -> str:
@@ -29,46 +30,55 @@ def clashes(stored_paths: Iterable[paths.Path]) -> str:
 
 
 def begin_save(
-    location: folders.Location, tree: Any, *, overwrite: bool, record: dict[str, Any] | None = None
+    location: locations.Location,
+    tree: Any,
+    *,
+    overwrite: bool,
+    record: dict[str, Any] | None = None,
 ) -> Callable[[], None]:
     """Starts a save in the background, and returns the function that waits for it and commits it.
 
     The arrays may be donated once this returns. Every process of a distributed run calls both.
     """
-    path, (tree, _) = folders.absolute(location), paths.split_nnx(tree)
+    path, (tree, _) = locations.absolute(location), paths.split_nnx(tree)
+    require_reachable(path)
     _check(path, tree)
-    replacing = _may_replace(path, overwrite)
-    # Orbax's own overwrite deletes first. So write beside the old checkpoint, then swap.
-    target = path.with_name(f".{path.name}.incoming") if replacing else path
-    aside = folders.set_aside(path)
-
-    def tidy() -> None:
-        if folders.surviving(path) == aside:
-            aside.rename(path)
-        for leftover in (target, aside):
-            shutil.rmtree(leftover, True)
-
-    def swap() -> None:
-        path.rename(aside)
-        target.rename(path)
-        shutil.rmtree(aside)
-
     if jax.process_count() > 1:
         tree = jax.tree.map(_host_copy_if_local, tree)
-    with _explain_errors(path):
-        _once(tidy)
-        is_lazy = any(isinstance(leaf, Tensor) for leaf in jax.tree.leaves(tree))
-        save = streaming.save if is_lazy else ocp.save_async
-        pending = save(target, tree, custom_metadata=record and {"jax_ema": record})
+
+    with contextlib.ExitStack() as stack:
+
+        def prepare() -> int:
+            stack.enter_context(locks.hold(path))
+            swapping.require_replaceable(path, overwrite)
+            swapping.drop_unfinished(path)
+            return swapping.new_token()
+
+        # Orbax's own overwrite deletes first. So write beside the old checkpoint, then swap.
+        with _explain_errors(path, _UNCHANGED):
+            draft = swapping.name_draft(path, _once(path, prepare))
+            is_lazy = any(isinstance(leaf, Tensor) for leaf in jax.tree.leaves(tree))
+            save = streaming.save if is_lazy else ocp.save_async
+            pending = save(str(draft), tree, custom_metadata=record and {"jax_ema": record})
+        held = stack.pop_all()
 
     def finish() -> None:
-        with _explain_errors(path):
-            if pending is not None:
-                pending.result()
-        if replacing:
-            _once(swap)
+        with held:
+            with _explain_errors(path, _UNCHANGED):
+                if pending is not None:
+                    pending.result()
+            with _explain_errors(path, "the old or the new checkpoint is whole there"):
+                _once(path, lambda: swapping.swap(draft, path))
 
     return finish
+
+
+def require_reachable(path: Path) -> None:
+    if locations.scheme(path) not in ("", "gs"):
+        raise CheckpointError(
+            f"Orbax saves and restores only on a disk or at gs://, so it cannot use {path}. Use a "
+            "local folder and copy it, or write a .safetensors file, which any URL can hold."
+        )
 
 
 def _check(path: Path, tree: Any) -> None:
@@ -81,45 +91,35 @@ def _check(path: Path, tree: Any) -> None:
         raise CheckpointError(f"Cannot save {path}.{problems}")
 
 
-def _may_replace(path: Path, overwrite: bool) -> bool:
-    """Whether a checkpoint is there already. Raises if what is there must not be replaced."""
-    old = folders.surviving(path)
-    if not old.exists() or (old.is_dir() and not any(old.iterdir())):
-        return False
-    if not folders.is_checkpoint(old):
-        raise CheckpointError(
-            f"{path} exists and is not a single Orbax checkpoint, so it is left alone. "
-            "Choose another path; in a folder of steps, save to a step's own subfolder."
-        )
-    if not overwrite:
-        raise CheckpointError(f"{path} exists. Pass overwrite=True, or choose another path.")
-    return True
-
-
 def _host_copy_if_local(leaf: Any) -> Any:
     """Orbax refuses arrays that live in one process, such as the counters of an eager `init`."""
     local = isinstance(leaf, jax.Array) and leaf.is_fully_addressable
     return np.asarray(leaf) if local and not placement.is_key(leaf) else leaf
 
 
-def _once(action: Callable[[], None]) -> None:
-    """Runs the action in the first process, while the others wait."""
+def _once(path: Path, action: Callable[[], int | None]) -> int:
+    """Runs the action in the first process. All get its number, or all raise."""
     if jax.process_count() == 1:
-        return action()
-    multihost_utils.sync_global_devices("jax_ema: before")
-    if jax.process_index() == 0:
-        action()
-    multihost_utils.sync_global_devices("jax_ema: after")
+        return action() or 0
+    multihost_utils.sync_global_devices("jax_ema")
+    result = -1
+    try:
+        result = action() or 0 if jax.process_index() == 0 else 0
+    finally:
+        result = int(multihost_utils.broadcast_one_to_all(np.int32(result)))
+    if result < 0:
+        raise CheckpointError(f"Saving {path} failed. The first process has the cause.")
+    return result
 
 
 @contextlib.contextmanager
-def _explain_errors(path: Path) -> Iterator[None]:
+def _explain_errors(path: Path, outcome: str) -> Iterator[None]:
     try:
         yield
     except CheckpointError:
         raise
     except Exception as error:
         raise CheckpointError(
-            f"Saving {path} failed, and what was there is unchanged: {str(error)[:400]}\n"
+            f"Saving {path} failed, and {outcome}: {str(error)[:400]}\n"
             "Check the free space and the permissions, and that every leaf is an array or a number."
         ) from error

@@ -2,14 +2,15 @@
 
 import dataclasses
 import json
-import os
 import re
 from pathlib import Path
 from typing import Any
 
 from jax_ema._errors import CheckpointError, listing, warn
+from jax_ema._storage import locations
+from jax_ema._storage.locations import Location, absolute
+from jax_ema._storage.spans import Span
 
-Location = str | os.PathLike[str]
 TREE_FILE = "_METADATA"
 _STEP_FILE = "_CHECKPOINT_METADATA"
 _COMMIT_FILE = "commit_success.txt"
@@ -18,12 +19,11 @@ _STEP = re.compile(
     r"(?!\.|.*orbax-checkpoint-tmp)(?P<prefix>.*_|(?:checkpoint|ckpt|step)-?|)"
     r"(?P<number>-?[0-9]{1,18}(?:\.[0-9]+)?(?:e[-+][0-9]{1,2})?)"
 )
+_OWN = re.compile(
+    r"_[A-Z_]+|_sharding|_strings.json|commit_success.txt|d|.*ocdbt.*|array_metadatas|checkpoint"
+    r"|descriptor|metrics|orbax\..*|\.DS_Store"
+)
 _SET_ASIDE = re.compile(r"\.(.+)\.replaced")
-
-
-def absolute(path: Location) -> Path:
-    text = os.fspath(path)
-    return Path(text if "://" in text else os.path.realpath(os.path.expanduser(text)))
 
 
 def set_aside(path: Path) -> Path:
@@ -32,15 +32,42 @@ def set_aside(path: Path) -> Path:
 
 
 def surviving(path: Path) -> Path:
-    """The path, or its old contents if a process died between the two moves of an overwrite."""
-    return set_aside(path) if not path.exists() and set_aside(path).exists() else path
+    """The path, or its old contents if a process died while it replaced them.
+
+    In a bucket, a move is a copy and a delete, so either of the two may be left in part.
+    """
+    if (
+        not path.name
+        or locations.scheme(path).startswith(("http", "hf"))
+        or not set_aside(path).exists()
+    ):
+        return path
+    aside = set_aside(path)
+    is_lesser = not path.exists() or list_files(path) < list_files(aside) or not is_whole(path)
+    return aside if is_lesser and (not path.exists() or is_whole(aside)) else path
+
+
+def list_files(folder: Path) -> set[tuple[str, ...]]:
+    return {file.parts[len(folder.parts) :] for file in folder.rglob("*") if file.is_file()}
+
+
+def is_whole(path: Path) -> bool:
+    from jax_ema._storage import stores
+
+    try:
+        found = items(path)
+        is_finished = _is_finished(path)
+    except CheckpointError:
+        return False
+    return is_finished and all(stores.is_whole(found.folder(name)) for name in found.trees)
 
 
 def _is_msgpack(path: Path) -> bool:
     if not path.is_file():
         return False
-    with path.open("rb") as file:
-        return bool(re.match(rb"([\x81-\x8f]|\xde..)[\xa1-\xbf\xd9]", file.read(4), re.DOTALL))
+    file = Span.of(path)
+    head = file.read(0, min(file.size, 4)).tobytes()
+    return bool(re.match(rb"([\x81-\x8f]|\xde..)[\xa1-\xbf\xd9]", head, re.DOTALL))
 
 
 def _is_tree(path: Path) -> bool:
@@ -135,7 +162,10 @@ def choose_step(path: Location, step: int | None) -> tuple[int | None, list[Path
     By default it is the latest. One step has several where they differ by a prefix.
     """
     folder = surviving(absolute(path))
-    if is_checkpoint(folder):
+    inside = {n: p for n, p in _numbered(folder) if (p / _STEP_FILE).exists()}
+    if inside and step is None and (folder / _STEP_FILE).exists():
+        warn(f"{folder} is read, and not the steps {list(inside)} inside it. Pass step= for those.")
+    if is_checkpoint(folder) and step not in inside:
         match = _STEP.fullmatch(folder.name)
         number = _number(match) if match else None
         if step not in (None, number):
@@ -181,6 +211,9 @@ class Items:
     trees: list[str | None]
     others: list[str]
 
+    def folder(self, name: str | None) -> Path:
+        return self.root / name if name else self.root
+
 
 def items(path: Path) -> Items:
     if _is_tree(path):
@@ -189,6 +222,7 @@ def items(path: Path) -> Items:
             Items(path, path.parent, [path.name], []) if is_item else Items(path, path, [None], [])
         )
     children = sorted(child.name for child in path.iterdir() if child.is_dir())
+    children = [name for name in children if not (path / name / _STEP_FILE).exists()] or children
     trees = [name for name in children if _is_tree(path / name)]
     handlers = step_record(path).get("item_handlers")
     for name, handler in handlers.items() if isinstance(handlers, dict) else ():
@@ -197,6 +231,28 @@ def items(path: Path) -> Items:
     if not trees:
         raise damaged(path, "it holds no tree of arrays.")
     return Items(path, path, [*trees], [name for name in children if name not in trees])
+
+
+def marks_finished(file: str) -> bool:
+    return file.endswith((_STEP_FILE, _COMMIT_FILE))
+
+
+def is_root(path: Path) -> bool:
+    """Whether Orbax was told to save at exactly this path."""
+    return path.is_dir() and ((path / _STEP_FILE).exists() or _is_tree(path))
+
+
+def strangers(path: Path) -> list[str]:
+    """What lies in a checkpoint's folder and is no part of it."""
+    handlers = step_record(path).get("item_handlers")
+    own = set(handlers) if isinstance(handlers, dict) else set()
+    if _is_tree(path):  # Without OCDBT, each array is a folder.
+        own |= {
+            c.name for c in path.iterdir() if (c / ".zarray").exists() or (c / "zarr.json").exists()
+        }
+    return sorted(
+        c.name for c in path.iterdir() if c.name not in own and not _OWN.fullmatch(c.name)
+    )
 
 
 def _numbered(folder: Path) -> list[tuple[Any, Path]]:

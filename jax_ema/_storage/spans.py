@@ -11,7 +11,9 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from jax_ema._errors import CheckpointError
+from jax_ema._storage import locations
 from jax_ema._storage.limits import Malformed, require
+from jax_ema._storage.remote import RemoteFile
 
 
 @contextlib.contextmanager
@@ -22,12 +24,17 @@ def reading(path: Path) -> Iterator[None]:
     except CheckpointError:
         raise
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
-        raise CheckpointError(f"Cannot open {path}: {error.strerror}. Check the path.") from error
+        raise CheckpointError(f"Cannot open {path}: {error.strerror}. {_advise(path)}") from error
     except Exception as error:  # On damaged input, pickle, zipfile and zlib raise nearly any type.
         cause = str(error) if isinstance(error, Malformed) else f"it is damaged ({error!r:.200})"
         raise CheckpointError(
             f"Cannot read {path}: {cause}. Download or save the checkpoint again."
         ) from error
+
+
+def _advise(path: Path) -> str:
+    is_id = len(path.parts) == 2 and not path.is_absolute() and not path.parent.exists()
+    return f"For a model on the Hugging Face Hub, pass hf://{path}." if is_id else "Check the path."
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:
@@ -43,9 +50,13 @@ class Span:
     start: int
     size: int
     data: bytes | None = None  # Stands in for the file, once the bytes are in memory.
+    remote: RemoteFile | None = None
 
     @classmethod
     def of(cls, path: Path) -> "Span":
+        if locations.is_remote(path):
+            remote = RemoteFile(path)
+            return cls(path, (), 0, remote.size, None, remote)
         status = path.stat()
         return cls(path.absolute(), _stamp(status), 0, status.st_size)
 
@@ -54,13 +65,21 @@ class Span:
 
     def part(self, start: int, size: int) -> "Span":
         require(start >= 0 and size >= 0 and start + size <= self.size, "it is cut short")
-        return Span(self.path, self.stamp, self.start + start, size, self.data)
+        return Span(self.path, self.stamp, self.start + start, size, self.data, self.remote)
+
+    def find_bytes(self, start: int, size: int) -> "Span":
+        return self.part(start, size)
 
     def open(self) -> BinaryIO:
-        return io.BufferedReader(_Window(self, self._whole_file()))
+        return io.BufferedReader(
+            _Window(self, None if self.remote else self._whole_file()),
+            2**12 if self.remote else 2**13,
+        )
 
     def read(self, start: int, size: int) -> np.ndarray:
         require(start >= 0 and start + size <= self.size, "it is cut short")
+        if self.remote:
+            return self.remote.read(self.start + start, size)
         buffer = np.empty(size, np.uint8)
         with self._whole_file() as file:
             file.seek(self.start + start)
@@ -83,7 +102,7 @@ class Span:
 class _Window(io.RawIOBase):
     """A span as a file of its own."""
 
-    def __init__(self, span: Span, file: io.FileIO | io.BytesIO) -> None:
+    def __init__(self, span: Span, file: io.FileIO | io.BytesIO | None) -> None:
         self._span, self._file, self._at = span, file, 0
 
     def readable(self) -> bool:
@@ -100,11 +119,17 @@ class _Window(io.RawIOBase):
         return position
 
     def readinto(self, buffer: Any) -> int:
-        self._file.seek(self._span.start + self._at)
-        count: int = self._file.readinto(memoryview(buffer)[: max(0, self._span.size - self._at)])
+        wanted = memoryview(buffer)[: max(0, self._span.size - self._at)]
+        if self._file is None:
+            count = len(wanted)
+            wanted[:] = self._span.read(self._at, count).data if count else b""
+        else:
+            self._file.seek(self._span.start + self._at)
+            count = self._file.readinto(wanted)
         self._at += count
         return count
 
     def close(self) -> None:
-        self._file.close()
+        if self._file is not None:
+            self._file.close()
         super().close()

@@ -57,6 +57,9 @@ def merge(sources: Sequence[Mapping[str, Any]], shares: Iterable[float] | None =
         ordered.ordered,
         listed.parameters,
         listed.buffers,
+        adapter=last.adapter,
+        _folders=last._folders,
+        _title=last._title,
         _nest=last._nest,
     )
 

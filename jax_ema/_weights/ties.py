@@ -14,6 +14,13 @@ def by_storage(tensors: Mapping[str, Tensor]) -> list[list[str]]:
     return [names for names in groups.values() if names[1:] and tensors[names[0]].size]
 
 
+def find_twins(these: Mapping[str, Tensor], among: Mapping[str, Tensor]) -> dict[str, str]:
+    """For each of `these` that is tied to one of `among`, that one's name."""
+    homes = {tensor.identity: name for name, tensor in among.items()} if these else {}
+    twins = {name: homes[t.identity] for name, t in these.items() if t.identity in homes}
+    return twins | by_value({k: t for k, t in these.items() if k not in twins}, among)
+
+
 def by_value(these: Mapping[str, Tensor], among: Mapping[str, Tensor]) -> dict[str, str]:
     """For each of `these` that has one, the first other name in `among` with the same bits.
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -28,6 +29,7 @@ class Weights(Mapping[str, np.ndarray]):
         buffers: All the other names, if `parameters` is known to be complete.
         count: The average's counter.
         settings: What the source says about the decay.
+        adapter: For a LoRA adapter, its configuration, such as `lora_alpha`.
     """
 
     tensors: Mapping[str, Tensor]
@@ -38,6 +40,10 @@ class Weights(Mapping[str, np.ndarray]):
     buffers: tuple[str, ...] | None = None
     count: int | None = None
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    adapter: Mapping[str, Any] | None = None
+    # The folders that may have its model's configuration, and what the source calls that model.
+    _folders: tuple[Path, ...] = ()
+    _title: str = ""
     # Puts a value for each name back into the source's own structure.
     _nest: Callable[[Mapping[str, Any]], Any] = dict
     # What else the source holds outside its optimizers, such as Linen's batch statistics.

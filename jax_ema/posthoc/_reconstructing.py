@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_ema import pytorch
+from jax_ema import pytorch, schedules
 from jax_ema._core import readers
 from jax_ema._core.decay import Decay, as_schedule, whole
 from jax_ema._errors import CheckpointError, warn
@@ -26,6 +26,10 @@ Target = Decay | str
 POOR_FIT = 0.25
 
 
+class Width(float):
+    """A `sigma_rel`. As a target, it is the power schedule of that width, and no decay."""
+
+
 def fit(folder: Folder, decay: Target, *, count: int | None = None) -> Fit:
     """How well the snapshots give a target, without reading weights. See `reconstruct`."""
     return fits(as_run(folder), [decay], count)[0]
@@ -42,8 +46,8 @@ def reconstruct(
 
     Args:
         folder: A folder of snapshots, or the result of `read`.
-        decay: A number, any schedule, or a stored average's name. A list or dict of those gives a
-            list or dict of averages, in one pass over the files.
+        decay: A number, any schedule, a stored average's name, or a sweep's `best`. A list or dict
+            of those gives a list or dict of averages, in one pass over the files.
         like: The weights, as in `ema_params`. Without it the result is nested dicts or, from
             PyTorch's snapshots, a state dict.
         count: By default the last snapshot's.
@@ -96,7 +100,9 @@ def _profile(run: Run, target: Target, count: int) -> Profile:
                 f"No average {target!r} is stored at count {count}. There are {run.averages[-8:]}."
             )
         return run._stored[run.averages.index((count, target))].profile
-    schedule = as_schedule(target)
+    schedule = (
+        schedules.power(sigma_rel=target) if isinstance(target, Width) else as_schedule(target)
+    )
     if run._scale and schedule._gamma is None:
         raise CheckpointError(
             "EDM2's snapshots count images, and this decay counts steps. Open them with "
@@ -109,6 +115,8 @@ def warn_of_poor(targets: Sequence[Target], found: Sequence[Fit]) -> None:
     poor = [
         f"{t!r} ({f.error:.0%})" for t, f in zip(targets, found, strict=True) if f.error > POOR_FIT
     ]
+    if any(type(target) is float and 0 < target < 0.29 for target in targets):
+        warn("A number is a decay here. For a width, pass schedules.power(sigma_rel=...).")
     if poor:
         warn(
             f"The snapshots cannot give {', '.join(poor)}. That is the expected error, as a share "
@@ -156,6 +164,12 @@ def _give_structure(values: dict[str, Any], source: Weights, like: Any) -> Any:
     if source.framework != "jax":
         return values if like is None else pytorch.to_flax(values, like)
     if like is not None:
-        return readers.fill(like, [source._nest(values)], adopt)
+        average = source._nest(values)
+        # Linen's variables, and an Equinox model with its State, hold more than was trained.
+        if isinstance(like, Mapping) and "params" in like and "params" not in average:
+            return type(like)({**like, "params": readers.fill(like["params"], [average], adopt)})  # type: ignore[call-arg]
+        if type(like) is tuple and type(like[-1]).__name__ == "State" and isinstance(average, dict):
+            return readers.fill(like[0], [average], adopt), *like[1:]
+        return readers.fill(like, [average], adopt)
     moved = {name: averages.on_device(values.pop(name)) for name in list(values)}
     return averages.unwrap_nnx(source._nest(moved))

@@ -15,7 +15,7 @@ import jax_ema
 from jax_ema import presets, schedules
 from jax_ema._core.decay import Schedule, whole
 from jax_ema._errors import CheckpointError, listing, warn
-from jax_ema._storage import folders
+from jax_ema._storage import folders, locations
 from jax_ema._weights import dtypes
 from jax_ema._weights.weights import Weights
 from jax_ema.posthoc import _records
@@ -71,7 +71,7 @@ def read(
     """
     if folders.is_orbax(folder):
         return _own(folder)
-    path = Path(folder).expanduser()
+    path = locations.resolve(folder)
     names = sorted(child.name for child in path.iterdir()) if path.is_dir() else []
     if files := list(filter(None, map(_EMA_PYTORCH.fullmatch, names))):
         if (sigma_rels is None) == (gammas is None) or update_every is None:
@@ -105,7 +105,7 @@ def read(
 
 
 def _own(folder: str | os.PathLike[str]) -> Run:
-    steps = folders.steps(folders.absolute(folder))
+    steps = folders.steps(locations.absolute(folder))
     if not steps:
         raise CheckpointError(
             f"{folder} holds no finished snapshots. Pass the folder of all of them."

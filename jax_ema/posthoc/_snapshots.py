@@ -15,7 +15,7 @@ from jax_ema._core import state as states
 from jax_ema._core.decay import Decay, Schedule, by_name
 from jax_ema._errors import CheckpointError
 from jax_ema._orbax import writing
-from jax_ema._storage import folders
+from jax_ema._storage import folders, locations
 from jax_ema.posthoc import _records
 from jax_ema.posthoc._profiles import History
 
@@ -51,7 +51,8 @@ class Snapshots:
     ) -> None:
         if not jnp.issubdtype(dtype, jnp.floating):
             raise ValueError(f"dtype must be a floating type, not {dtype!r}.")
-        self._folder, self._dtype = folders.absolute(folder), jnp.dtype(dtype)
+        self._folder, self._dtype = locations.absolute(folder), jnp.dtype(dtype)
+        writing.require_reachable(self._folder)
         self._schedules = by_name(decays)
         self._histories: dict[tuple[Any, ...], History] = {}
         self._records = {

@@ -3,13 +3,15 @@
 import dataclasses
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from jax_ema import schedules
+from jax_ema._core import statistics
 from jax_ema._core.decay import whole
+from jax_ema._errors import warn
 from jax_ema.posthoc import _plotting, _reconstructing
-from jax_ema.posthoc._reconstructing import Folder
+from jax_ema.posthoc._reconstructing import Folder, Width
 from jax_ema.posthoc._solver import Fit
 
 
@@ -20,7 +22,7 @@ class Sweep:
     Attributes:
         losses: The loss at each `sigma_rel`.
         fits: How well the snapshots gave each.
-        best: The `sigma_rel` with the lowest loss.
+        best: The `sigma_rel` with the lowest loss. `reconstruct` takes it as a width.
     """
 
     losses: dict[float, float]
@@ -48,6 +50,8 @@ def sweep(
     like: Any = None,
     count: int | None = None,
     per_pass: int = 8,
+    batches: Iterable[Any] | None = None,
+    forward: Callable[[Any, Any], Any] | None = None,
 ) -> Sweep:
     """Evaluates power averages of several widths.
 
@@ -56,17 +60,31 @@ def sweep(
         evaluate: From weights to a loss. Lower is better.
         sigma_rels: The widths.
         per_pass: How many averages to hold in host memory, for each pass over the files.
+        batches: Training data, from which each candidate gets its own batch-norm statistics.
+        forward: As in `update_bn`.
     """
+    if batches is not None and like is None:
+        raise ValueError("batches needs the model that runs them. Pass it as like=.")
+    if batches is None and statistics.has_statistics(like):
+        warn(
+            "The model has batch-norm statistics, which suit the trained weights and so favour "
+            "narrow averages. Pass batches= to estimate them for each candidate."
+        )
+    batches = list(batches) if isinstance(batches, Iterator) else batches
     run, per_pass = _reconstructing.as_run(folder), whole("per_pass", per_pass, 1)
-    widths = sorted(set(map(float, sigma_rels)))
+    widths = sorted(set(map(Width, sigma_rels)))
     targets = [schedules.power(sigma_rel=width) for width in widths]
     fits = _reconstructing.fits(run, targets, count)
     _reconstructing.warn_of_poor(targets, fits)
     values = [
-        float(evaluate(average))
+        float(
+            evaluate(
+                average if batches is None else statistics.update_bn(average, batches, forward)
+            )
+        )
         for first in range(0, len(fits), per_pass)
         for average in _reconstructing.build(run, fits[first : first + per_pass], count, like)
     ]
-    losses = dict(zip(widths, values, strict=True))
+    losses: dict[float, float] = dict(zip(widths, values, strict=True))
     best = min(losses, key=lambda width: (math.isnan(losses[width]), losses[width]))
     return Sweep(losses, dict(zip(widths, fits, strict=True)), best)

@@ -2,10 +2,12 @@
 
 import ddpm_cifar10
 import distilgpt2
+import huggingface_hub
 import jax
 import numpy as np
 import pytest
 import resnet50
+import safetensors.torch
 import torch
 from diffusers import UNet2DModel
 from huggingface_hub import snapshot_download
@@ -88,3 +90,15 @@ def test_gpt2(tmp_path, capsys):
     tokens = torch.randint(50257, (2, 12), generator=torch.manual_seed(0))
     assert_within_scale(model(tokens.numpy()), original(tokens).logits)
     assert_loads_back(original, pytorch.from_flax(model, rules=distilgpt2.RULES), tmp_path / "w.pt")
+
+
+def test_the_hub_is_read_by_range_and_through_its_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    url = "hf://sentence-transformers/all-MiniLM-L6-v2@main"
+    ckpt = pytorch.read(url)
+    assert ckpt.parts[0].tensors > 100 and not list(tmp_path.rglob("*.safetensors"))
+    bias = ckpt.weights()["pooler.dense.bias"]
+    (file,) = tmp_path.rglob("snapshots/*/model.safetensors")
+    assert bias.tolist() == safetensors.torch.load_file(file)["pooler.dense.bias"].tolist()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert pytorch.read(url).path == file

@@ -1,0 +1,58 @@
+"""`hf://` locations: their commits, and the cache that huggingface_hub keeps."""
+
+from pathlib import Path
+from typing import Any
+
+from jax_ema._storage import locations
+
+
+def pin(path: Any) -> Path:
+    """The path at the commit that its revision means now. Offline, it is the cache's folder."""
+    if locations.scheme(path) != "hf":
+        return path
+    import huggingface_hub
+
+    if huggingface_hub.constants.HF_HUB_OFFLINE:
+        owner, name, *inside = path.path.split("/")
+        name, _, revision = name.partition("@")
+        file = huggingface_hub.constants.HF_HUB_CACHE, f"models--{owner}--{name}"
+        ref = Path(*file, "refs", revision or "main")
+        commit = ref.read_text().strip() if ref.is_file() else revision or "main"
+        return Path(*file, "snapshots", commit, *inside)
+    found = path.fs.resolve_path(path.path)
+    api = huggingface_hub.HfApi()
+    commit = api.repo_info(found.repo_id, revision=found.revision, repo_type=found.repo_type).sha
+    kind = "" if found.repo_type == "model" else f"{found.repo_type}s/"
+    return locations.resolve(
+        f"hf://{kind}{found.repo_id}@{commit}/{found.path_in_repo}".rstrip("/")
+    )
+
+
+def _address(path: Any) -> dict[str, Any]:
+    found = path.fs.resolve_path(path.path)
+    keys = ("repo_id", "revision", "repo_type")
+    return {key: getattr(found, key) for key in keys} | {"filename": found.path_in_repo}
+
+
+def find_cached(path: Path) -> str | None:
+    if locations.scheme(path) != "hf":
+        return None
+    import huggingface_hub
+
+    found = huggingface_hub.try_to_load_from_cache(**_address(path))
+    return found if isinstance(found, str) else None
+
+
+def download(path: Path) -> str:
+    """Brings a file or a folder into the cache, and gives its path there."""
+    import huggingface_hub
+
+    with locations.reaching(path):
+        address = _address(path)
+        if not path.is_dir():
+            return str(huggingface_hub.hf_hub_download(**address))
+        inside = address.pop("filename")
+        root = huggingface_hub.snapshot_download(
+            **address, allow_patterns=f"{inside}/*".lstrip("/")
+        )
+        return f"{root}/{inside}"

@@ -1,0 +1,130 @@
+"""Reads ranges of a remote file: small ones through a cache, large ones several at once."""
+
+import collections
+import functools
+import threading
+import time
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from jax_ema._errors import CheckpointError
+from jax_ema._storage import hub, locations
+
+Range = tuple[int, int]  # From the first byte to the one after the last.
+PART_BYTES = 2**23
+AT_ONCE = 6
+_BLOCK_BYTES = 2**12
+_KEPT_PARTS, _KEPT_BLOCKS = 2 * AT_ONCE + 2, 256
+_TRIES = 4
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(AT_ONCE, "jax_ema")
+
+
+class RemoteFile:
+    """It refuses data from a file that has changed since it was opened."""
+
+    def __init__(self, path: Any) -> None:
+        self.path, self._lock = path, threading.Lock()
+        self._parts: collections.OrderedDict[Range, Future[bytes]] = collections.OrderedDict()
+        self._blocks: collections.OrderedDict[Range, bytes] = collections.OrderedDict()
+        with locations.reaching(path):
+            info = path.fs.info(path.path)
+            self.size, self._stamp = info["size"], _stamp(info)
+            self.local = hub.find_cached(path)
+            if self.size is None:  # A web server need not say.
+                self._blocks[0, 2**63] = data = path.fs.cat_file(path.path)
+                self.size = len(data)
+
+    def read(self, start: int, size: int) -> np.ndarray:
+        if self.local:
+            return np.fromfile(self.local, np.uint8, size, offset=start)
+        buffer, at, end = np.empty(size, np.uint8), start, start + size
+        while at < end:
+            low, data = self._find(at) or self._get(at, end)
+            count = min(end, low + len(data)) - at
+            buffer[at - start : at - start + count] = np.frombuffer(data, np.uint8, count, at - low)
+            at += count
+        return buffer
+
+    def request(self, parts: Iterable[Range]) -> None:
+        """Starts fetching parts that will soon be read."""
+        with self._lock:
+            for part in () if self.local else parts:
+                if part not in self._parts:
+                    self._parts[part] = _pool().submit(self._fetch_part, *part)
+                self._parts.move_to_end(part)
+            while len(self._parts) > _KEPT_PARTS:
+                self._parts.popitem(last=False)[1].cancel()
+
+    def release(self) -> None:
+        """Frees the parts that were fetched."""
+        with self._lock:
+            self._parts.clear()
+
+    def _find(self, at: int) -> tuple[int, bytes] | None:
+        with self._lock:
+            held: list[tuple[Range, Any]] = [*self._parts.items(), *self._blocks.items()]
+        for (low, high), data in held:
+            if low <= at < high:
+                if not isinstance(data, Future):
+                    return low, data
+                if data.exception() is not None:  # A later read may have better luck.
+                    self.release()
+                return low, data.result()
+        return None
+
+    def _get(self, at: int, end: int) -> tuple[int, bytes]:
+        if end - at > 16 * _BLOCK_BYTES:
+            with self._lock:  # Stop short of what is already on its way.
+                end = min([end, *(low for low, _ in self._parts if low > at)])
+            starts = range(at, end, PART_BYTES)[:AT_ONCE]
+            self.request((low, min(low + PART_BYTES, end)) for low in starts)
+            return self._find(at) or self._get(at, end)
+        # A zip file's directory is found backwards from its end.
+        low = max(0, min(at, self.size - _BLOCK_BYTES))
+        data = self._fetch(low, min(self.size, max(end, low + _BLOCK_BYTES)))
+        with self._lock:
+            self._blocks[low, low + len(data)] = data
+            while len(self._blocks) > _KEPT_BLOCKS:
+                self._blocks.popitem(last=False)
+        return low, data
+
+    def _fetch_part(self, start: int, end: int) -> bytes:
+        data = self._fetch(start, end)
+        with locations.reaching(self.path):
+            if locations.scheme(self.path) != "hf":  # There, a commit is named.
+                locations.forget(self.path)
+                if _stamp(self.path.fs.info(self.path.path)) != self._stamp:
+                    raise CheckpointError(
+                        f"{self.path} has changed since it was opened. Read it again."
+                    )
+        return data
+
+    def _fetch(self, start: int, end: int) -> bytes:
+        with locations.reaching(self.path):
+            for tries_left in reversed(range(_TRIES)):
+                try:
+                    data: bytes = self.path.fs.cat_file(self.path.path, start=start, end=end)
+                    if len(data) == self.size > end - start:  # The server ignores ranges.
+                        with self._lock:
+                            self._blocks[0, self.size] = data
+                        return data[start:end]
+                    if len(data) == end - start:
+                        return data
+                    raise ConnectionError(f"the connection gave {len(data)} of {end - start} bytes")
+                except Exception as error:
+                    if not tries_left or isinstance(error, FileNotFoundError | PermissionError):
+                        raise
+                    time.sleep(0.8 / 2**tries_left)
+        raise AssertionError("The last try returns or raises.")
+
+
+def _stamp(info: dict[str, Any]) -> tuple[Any, ...]:
+    marks = (info.get(key) for key in ("ETag", "etag", "generation", "mtime", "created"))
+    return info["size"], next(filter(None, marks), None)
