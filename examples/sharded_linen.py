@@ -3,6 +3,8 @@
 Usage: JAX_NUM_CPU_DEVICES=8 python examples/sharded_linen.py
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -23,7 +25,7 @@ def loss(params: optax.Params, seed: int | jax.Array) -> jax.Array:
     return jnp.mean((model.apply({"params": params}, x) - jnp.sin(x)) ** 2)
 
 
-@jax.jit(donate_argnums=0)
+@functools.partial(jax.jit, donate_argnums=0)
 def step(state: TrainState) -> TrainState:
     return state.apply_gradients(grads=jax.grad(loss)(state.params, state.step))
 

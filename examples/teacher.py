@@ -3,6 +3,7 @@
 Usage: python examples/teacher.py
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -31,7 +32,7 @@ def loss(student: Any, target: Any, views: jax.Array) -> jax.Array:
     return optax.cosine_distance(guess, encoder.apply(target, views[::-1])).mean()
 
 
-@jax.jit(donate_argnums=(0, 1, 2))
+@functools.partial(jax.jit, donate_argnums=(0, 1, 2))
 def step(student: Any, opt_state: Any, average: Any, seed: int) -> tuple[Any, ...]:
     target = jax_ema.ema_params(average, student["encoder"])
     value, grads = jax.value_and_grad(loss)(student, target, two_views(seed))

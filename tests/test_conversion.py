@@ -114,3 +114,94 @@ def test_the_result_shares_no_memory_with_its_source():
     found = pytorch.to_flax({"w": source}, {"w": jnp.ones(1024)})
     source[:] = 1
     assert not found["w"].any()
+
+
+def test_a_mismatch_of_many_blocks_fits_a_screen():
+    names = [f"h.{i}.{layer}.weight" for i in range(40) for layer in "abcdefghijkl"]
+    like = {f"b_{i}": {f"x{layer}": dense(4, 4) for layer in "abcdefghijkl"} for i in range(40)}
+    with pytest.raises(CheckpointError, match="find_rules") as error:
+        pytorch.to_flax(dict.fromkeys(names, np.ones((4, 4))), like)
+    text = str(error.value)
+    assert len(text.splitlines()) < 25 and "h.{i}.a.weight float64[4, 4]  (40 times)" in text
+    assert "rename(" not in text and "nearest" not in text
+
+
+def test_lora_factors_are_never_suggested_crosswise():
+    state_dict = arrays(lora_A__weight=(2, 4), lora_B__weight=(4, 2))
+    with pytest.raises(CheckpointError, match=r"lora\(scale\)") as error:
+        pytorch.to_flax(
+            {f"fc.{k}": v for k, v in state_dict.items()},
+            nnx.Dict(fc=nnx.LoRA(4, 2, 4, rngs=nnx.Rngs(0))),
+        )
+    assert "rename(" not in str(error.value)
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (2, 3)])
+def test_a_link_with_one_direction_refuses_the_other(shape):
+    state_dict, like = arrays(weight=shape), dense(*shape[::-1])
+    imports = [pytorch.kind("*", [pytorch.Link("weight", "kernel", lambda w: w.T)])]
+    model = pytorch.to_flax(state_dict, like, rules=imports)
+    np.testing.assert_array_equal(model["kernel"], state_dict["weight"].T)
+    for options in ({}, {"like": state_dict}):
+        with pytest.raises(CheckpointError, match="to_torch="):
+            pytorch.from_flax(model, rules=imports, **options)
+    exports = [pytorch.kind("*", [pytorch.Link("weight", "kernel", to_torch=lambda k: k.T)])]
+    np.testing.assert_equal(pytorch.from_flax(model, rules=exports), state_dict)
+    with pytest.raises(CheckpointError, match="to_flax="):
+        pytorch.to_flax(state_dict, like, rules=exports)
+
+
+def test_a_link_that_only_casts_is_its_own_inverse():
+    rules = [pytorch.kind("*", [pytorch.Link("weight", "kernel", lambda w: w.astype("f4"))])]
+    assert pytorch.from_flax(dense(2, 3), rules=rules)["weight"].shape == (2, 3)
+
+
+def test_a_link_from_several_tensors():
+    state_dict = arrays(a=(2, 1), b=(1, 3))
+    rules = [pytorch.kind("*", [pytorch.Link(("a", "b"), "kernel", np.matmul)])]
+    model = pytorch.to_flax(state_dict, dense(2, 3), rules=rules)
+    np.testing.assert_allclose(model["kernel"], state_dict["a"] @ state_dict["b"])
+    with pytest.raises(CheckpointError, match="to_torch="):
+        pytorch.from_flax(model, rules=rules)
+
+
+def test_a_lone_placeholder_is_a_layers_own_name():
+    rules, model = [pytorch.rename("mlp.{x}_proj", "{x}")], {"up": dense(2, 3)}
+    assert list(pytorch.from_flax(model, rules=rules)) == ["mlp.up_proj.weight"]
+    nested = {"block": model}
+    like = arrays(block__mlp__up_proj__weight=(3, 2))
+    assert list(pytorch.from_flax(nested, like=like, rules=rules)) == list(like)
+    with pytest.raises(CheckpointError, match="several segments"):
+        pytorch.from_flax(nested, rules=rules)
+
+
+@pytest.mark.parametrize(
+    "rule", [pytorch.rename("fc", "fx"), pytorch.ignore("fx"), pytorch.zeros("fx")]
+)
+def test_a_rule_that_matches_nothing_warns(rule):
+    with pytest.warns(jax_ema.EmaWarning, match="(?s)match nothing.*fx"):
+        pytorch.to_flax(arrays(fc__weight=(2, 3)), {"fc": dense(3, 2)}, rules=[rule])
+
+
+def test_axes_of_size_one_need_no_rule():
+    state_dict = arrays(token=(1, 1, 4), fc__weight=(2, 3, 1, 1))
+    model = pytorch.to_flax(state_dict, {"token": jnp.zeros(4), "fc": dense(3, 2)})
+    np.testing.assert_array_equal(model["fc"]["kernel"], state_dict["fc.weight"][..., 0, 0].T)
+    np.testing.assert_equal(pytorch.from_flax(model, like=state_dict), state_dict)
+
+
+def test_a_bias_that_pytorch_lacks_is_not_dropped_silently():
+    rules, like = [pytorch.zeros("bias")], {**dense(3, 2), "bias": jnp.ones(2)}
+    model = pytorch.to_flax(arrays(weight=(2, 3)), like, rules=rules)
+    assert not model["bias"].any() and list(pytorch.from_flax(model, rules=rules)) == ["weight"]
+    with pytest.raises(CheckpointError, match="drop=True"):
+        pytorch.from_flax(like, rules=rules)
+    assert list(pytorch.from_flax(like, rules=[pytorch.zeros("bias", drop=True)])) == ["weight"]
+
+
+def test_mistaken_formulas_are_errors():
+    for formula in ("a b", "a b -> a", "a a -> a a", "(a b -> a b"):
+        with pytest.raises(ValueError, match="once on either side"):
+            pytorch.rearrange("w", formula)
+    with pytest.raises(CheckpointError, match="sizes of all but one"):
+        pytorch.from_flax({"w": jnp.zeros(6)}, rules=[pytorch.rearrange("w", "a b -> (a b)")])

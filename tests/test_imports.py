@@ -19,6 +19,8 @@ MAY_IMPORT = {
     "_layouts": BASE | {"_formats", "_orbax"},
     "_layers": {"_errors", "_weights", "_core"},
     "_porting": BASE | {"_core", "_formats", "_layouts", "_layers", "_orbax"},
+    "_comparing": {"_errors", "_weights", "_core"},
+    "_finding": {"_errors", "_weights", "_core", "_layers", "_comparing", "_porting"},
     "posthoc": BASE | PUBLIC | {"_core", "_orbax"},
     "_cli": PUBLIC | {"_errors"},
 }

@@ -28,7 +28,16 @@ def public(owner, prefix):
 
 
 PUBLIC = dict(public(jax_ema, "jax_ema"))
-MADE_BY_US = ("Checkpoint", "CheckpointError", "EmaWarning", "Rule", "Run", "Schedule", "Weights")
+MADE_BY_US = (
+    "Checkpoint",
+    "Comparison",
+    "CheckpointError",
+    "EmaWarning",
+    "Rule",
+    "Run",
+    "Schedule",
+    "Weights",
+)
 
 
 def surface():

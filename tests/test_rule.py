@@ -109,7 +109,7 @@ def test_integers_booleans_and_keys_are_copied_and_complex_is_averaged():
 
 
 def test_float64_weights_keep_float64_precision():
-    with jax.enable_x64():
+    with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64():
         history = np.random.default_rng(0).normal(size=(20, 3))
         found = averaged(history, 0.9, every=2, debias=True)
         assert_close(found, reference(history, 0.9, every=2, debias=True), 1e-12)

@@ -52,6 +52,11 @@ def is_nnx(node: Any, class_name: str) -> bool:
     return isinstance(node, getattr(sys.modules.get("flax.nnx"), class_name, ()))
 
 
+def unbox(variable: Any) -> Any:
+    """What an NNX Variable holds. Flax has renamed the way to ask."""
+    return variable.get_value() if hasattr(type(variable), "get_value") else variable.value
+
+
 def split_nnx(tree: Any) -> tuple[Any, Callable[[Any], Any]]:
     """The tree with each NNX object as its `State`, and a function that builds the objects anew.
 

@@ -20,6 +20,15 @@ def is_key(leaf: Any) -> bool:
     return is_array(leaf) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
+def key_impl(key: Any) -> Any:
+    """The algorithm of a random key, which may be abstract."""
+    found = []
+    jax.eval_shape(
+        lambda key: found.append(jax.random.key_impl(key)), jax.ShapeDtypeStruct((), key.dtype)
+    )
+    return found[0]
+
+
 def is_abstract(leaf: Any) -> bool:
     return isinstance(leaf, jax.ShapeDtypeStruct)
 

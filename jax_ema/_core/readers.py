@@ -131,7 +131,7 @@ def merge_parts(parts: Iterable[Any]) -> Any:
     """One tree from disjoint parts, with None for what is left out and no optimizer wrappers."""
 
     def unwrap(node: Any) -> Any:
-        node = node.get_value() if paths.is_nnx(node, "OptState") else node
+        node = paths.unbox(node) if paths.is_nnx(node, "OptState") else node
         return None if paths.is_hole(node) else node
 
     def stop(node: Any) -> bool:

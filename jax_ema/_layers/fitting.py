@@ -1,78 +1,81 @@
-"""Makes a plan fit a state dict, or says all that does not pair."""
+"""Makes a plan fit a state dict, or says why it does not."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
 
-from jax_ema._errors import CheckpointError, listing, nearest, unpaired
+from jax_ema._errors import CheckpointError, listing, warn
 from jax_ema._layers import plan as plans
+from jax_ema._layers.mismatches import Mismatch
 from jax_ema._layers.models import Model
-from jax_ema._layers.plan import Plan, Slot
-from jax_ema._layers.rules import Rule, of_type
-from jax_ema._layers.units import Unit
-from jax_ema._weights import order, wrappers
-from jax_ema._weights.tensors import Shape, Tensor, Tensors
+from jax_ema._layers.plan import Plan
+from jax_ema._layers.rules import Lora, Rule, Within, of_type
+from jax_ema._weights import adapters, wrappers
+from jax_ema._weights.tensors import Tensor
+from jax_ema._weights.weights import Weights
 
-
-@dataclasses.dataclass(frozen=True)
-class Mismatch:
-    """`reshaped` has the shape in the state dict, and then the one that the model needs."""
-
-    missing: dict[str, tuple[Unit, Slot]]
-    reshaped: dict[str, tuple[Shape, Shape]]
-    unused: Tensors
-
-    @classmethod
-    def of(cls, plan: Plan, torch: Mapping[str, Tensor]) -> "Mismatch":
-        known = plans.complete(torch, plan.ties)
-        absent = ((unit, slot) for unit, slot in plan.slots() if slot.name not in known)
-        missing = {
-            s.name: (u, dataclasses.replace(s, shape=plan.shapes[s.name])) for u, s in absent
-        }
-        shapes = {k: (known[k].shape, shape) for k, shape in plan.shapes.items() if k in known}
-        return cls(missing, {k: (a, b) for k, (a, b) in shapes.items() if a != b}, plan.unused)
-
-    def __str__(self) -> str:
-        reshaped = (
-            f"{name}: {list(stored)} in the state dict, {list(needed)} for the model"
-            for name, (stored, needed) in self.reshaped.items()
-        )
-        hints = (self._hint(*found) for found in list(self.missing.values())[:200])
-        return (
-            unpaired(
-                "missing from the state dict",
-                {k: s for k, (_, s) in self.missing.items()},
-                self.unused,
-            )
-            + unpaired("unused by the model", self.unused, {})
-            + listing("different shapes, in PyTorch's axis order", reshaped)
-            + listing("likely rules", filter(None, dict.fromkeys(hints)))
-        )
-
-    def _hint(self, unit: Unit, slot: Slot) -> str | None:
-        near = nearest(slot.name, slot, self.unused)
-        if near is None or self.unused[near].shape != slot.shape:
-            return None
-        torch, flax = near.split(".")[::-1], [*unit.layer, slot.name.rpartition(".")[2]][::-1]
-        shared = min(order.shared_start(torch, flax), len(flax) - 1)
-        return f"rename({'.'.join(torch[shared:][::-1])!r}, {'.'.join(flax[shared:][::-1])!r})"
+_ADVICE = (
+    "pytorch.find_rules(torch_model, flax_model, *inputs) writes the rules. Or pass your own as "
+    "rules=: rename, ignore, within, tie, split, fuse, stack, zeros, kind or linen_rules."
+)
+_RENAMED = (
+    "transformers 5 renames some keys as it loads, so rules fit either a model's state_dict() or "
+    "its files. Pass the one that they were written for: pytorch.read(folder).weights(), or "
+    "from_pretrained(folder).state_dict()."
+)
+_LORA = "For nnx.LoRA, add the rule lora(scale), where the scale is PEFT's lora_alpha / r."
 
 
 def fit(
-    model: Model, rules: Iterable[Rule], torch: Mapping[str, Tensor], unused_allowed: bool = False
+    model: Model, rules: Iterable[Rule], weights: Weights, unused_allowed: bool = False
 ) -> tuple[Plan, Mapping[str, Tensor]]:
     """The plan for the names as they are or, failing that, without their wrappers."""
-    rules = of_type(rules, Rule)
-    plan = plans.make(model, rules, torch)
+    given, torch = [rules] if isinstance(rules, Rule) else list(rules), weights.tensors
+    is_lora = any(p[-1:] == ("lora_a",) for p in model.leaves) and adapters.is_adapter(torch)
+    if is_lora and weights.adapter and not of_type(given, Lora):
+        given += _read_scales(weights)
+    plan = plans.make(model, given, torch)
     if not set(plan.shapes) <= set(torch) or plan.unused:
         clean = wrappers.strip_prefixes(torch, like=plan.shapes)
+        prefix = adapters.PEFT_PREFIX
+        if all(k.startswith(prefix) for k in clean) and clean.keys().isdisjoint(plan.shapes):
+            is_named = of_type(given, Within) or any(k.startswith(prefix) for k in plan.shapes)
+            clean = clean if is_named else {k.removeprefix(prefix): t for k, t in clean.items()}
         if list(clean) != list(torch):
-            plan, torch = plans.make(model, rules, clean), clean
+            plan, torch = plans.make(model, given, clean), clean
+    if is_lora and of_type(given, Lora):
+        plan = _leave_base(plan, torch)
     mismatch = Mismatch.of(plan, torch)
     if mismatch.missing or mismatch.reshaped or (mismatch.unused and not unused_allowed):
+        hints = [_LORA] * (is_lora and not of_type(given, Lora))
+        hints += [_RENAMED] * bool(given and mismatch.missing and mismatch.unused)
         raise CheckpointError(
-            f"The state dict and the model do not match.{mismatch}\n"
-            "Pass rules=: rename(torch, flax) "
-            "for other names, ignore(pattern) to leave a part out, within(prefix) for a sub-model, "
-            "tie(a, b) for tied weights, and kind(...) or linen_rules(...) for other layer kinds."
+            f"The state dict and the model do not match.{mismatch}"
+            + listing("rules that match nothing", plan.idle[:4])
+            + "".join(f"\n{line}" for line in (*hints, _ADVICE))
         )
+    warn_of_idle_rules(plan)
     return plan, torch
+
+
+def warn_of_idle_rules(plan: Plan) -> None:
+    if plan.idle:
+        warn(f"These rules match nothing. Correct or remove them.{listing('rules', plan.idle)}")
+
+
+def _read_scales(weights: Weights) -> list[Rule]:
+    scales = {
+        k: f.scale for k, f in adapters.parse(weights.tensors, weights.adapter).layers.items()
+    }
+    if len(set(scales.values())) == 1:
+        return [Lora(scales.popitem()[1], None)]
+    return [Lora(scale, layer) for layer, scale in scales.items()]
+
+
+def _leave_base(plan: Plan, torch: Mapping[str, Tensor]) -> Plan:
+    """An adapter's own file has no frozen weights, so the model keeps those that it has."""
+    adapted = {name.partition("lora_A.")[0] for name in torch if "lora_A." in name}
+    if any(f"{at}{leaf}" in torch for at in adapted for leaf in ("weight", "base_layer.weight")):
+        return plan
+    steps = [s for s in plan.steps if any(x.name in torch or "lora_" in x.name for x in s.slots)]
+    shapes = {x.name: plan.shapes[x.name] for s in steps for x in s.slots if x.name in plan.shapes}
+    return dataclasses.replace(plan, steps=steps, shapes=shapes)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -33,7 +34,7 @@ class Link:
         torch: A name, or several, relative to the layer.
         flax: Likewise.
         to_flax: From NumPy arrays, one for each PyTorch name, to one for each Flax name.
-        to_torch: The reverse.
+        to_torch: The reverse. A link that has only one of the two refuses the other direction.
     """
 
     torch: str | tuple[str, ...]
@@ -48,6 +49,13 @@ class Spelled(Link):
 
     spellings: tuple[Spelling, ...] = (("{}", None),)
     packed_axis: int = 0
+    scale: float = 1  # The factor that `to_flax` applies, besides moving axes.
+
+
+def missing_direction(link: Link) -> str | None:
+    """The name of the function that a one-way link was not given."""
+    absent = [name for name in ("to_flax", "to_torch") if getattr(link, name) is _same]
+    return absent[0] if len(absent) == 1 else None
 
 
 Kind = Callable[[Shapes], Iterator[Link]]
@@ -102,6 +110,47 @@ def flattened(shapes: Shapes, features: tuple[int, ...]) -> Iterator[Link]:
     )
 
 
+def einsum(shapes: Shapes, formula: str | None) -> Iterator[Link]:
+    """A `Linear` whose inputs are the axes that the formula sums over, in the input's order."""
+    axes = re.fullmatch(r"([\w.]+),(\w+)(?:->([\w.]*))?", (formula or "").replace(" ", ""))
+    if axes is None or any((c in axes[1]) == (c in (axes[3] or c)) for c in axes[2] if axes[3]):
+        return  # With an axis such as experts, it is no single `Linear`.
+    given, kernel = axes[1], axes[2]
+    outputs = [c for c in axes[3] or sorted(kernel) if c in kernel and c not in given]
+    order = [kernel.index(c) for c in (*outputs, *(c for c in given if c in kernel))]
+    shape = [_kernel(shapes, rank=len(kernel))[axis] for axis in order]
+    yield Link(
+        "weight",
+        "kernel",
+        lambda w: w.reshape(shape).transpose(np.argsort(order)),
+        lambda k: k.transpose(order).reshape(math.prod(shape[: len(outputs)]), -1),
+    )
+    yield Link("bias", "bias", lambda b: b.reshape(shapes["bias"]), np.ravel)
+
+
+def lora(shapes: Shapes, scale: float) -> Iterator[Link]:
+    """`nnx.LoRA`, with or without a linear base, or `nnx.LoRALinear`."""
+    at = "lora." if "lora.lora_a" in shapes else ""
+    for letter, factor in (("A", 1), ("B", scale)):
+        yield Spelled(
+            f"lora_{letter}.default.weight",
+            f"{at}lora_{letter.lower()}",
+            lambda w, factor=factor: _times(w.T, factor),
+            lambda k, factor=factor: _times(k.T, 1 / factor),
+            spellings=(("{}", None), (f"lora_{letter}.weight", None)),
+            scale=factor,
+        )
+    base = "" if at else "base_module."
+    if len(shapes.get(f"{base}kernel", ())) == 2:
+        for link, leaf in zip(_dense(shapes, base), ("weight", "bias"), strict=True):
+            spellings = (("{}", None), (leaf, None))
+            yield dataclasses.replace(link, torch=f"base_layer.{leaf}", spellings=spellings)
+
+
+def _times(array: np.ndarray, factor: float) -> np.ndarray:
+    return array if factor == 1 else (array.astype(np.float64) * factor).astype(array.dtype)
+
+
 def conv(shapes: Shapes) -> Iterator[Link]:
     """(out, in, *space) and (*space, in, out). It also serves `transpose_kernel=True`."""
     ends = (0, 1), (-1, -2)
@@ -138,12 +187,22 @@ def norm(shapes: Shapes) -> Iterator[Link]:
         yield from (Link("running_mean", "mean"), Link("running_var", "var"), _BATCH_COUNT)
 
 
+def offset_norm(shapes: Shapes) -> Iterator[Link]:
+    """PyTorch's layer multiplies by one plus its weight, as Gemma's does."""
+    yield Link("weight", "scale", lambda w: w.astype(np.float64) + 1, lambda scale: scale - 1)
+
+
 def prelu(shapes: Shapes) -> Iterator[Link]:
     yield Link("weight", "negative_slope", lambda w: w.reshape(shapes["negative_slope"]), np.ravel)
 
 
-def _projections(links: list[list[Spelled]], packed: bool, conv1d: bool = False) -> Iterator[Link]:
-    """Gives the links of query, key, value and output the names that PyTorch models use."""
+def _projections(
+    links: list[list[Spelled]], packed: bool, conv1d: bool = False, grouped: bool = False
+) -> Iterator[Link]:
+    """Gives the links of query, key, value and output the names that PyTorch models use.
+
+    `MultiheadAttention` cannot group its queries, so that form is exported under Llama's names.
+    """
     for part, (letter, pair) in enumerate(zip("qkvo", links, strict=True)):
         for link, leaf in zip(pair, ("weight", "bias"), strict=True):
             spellings: list[Spelling] = [(f"{letter}_proj.{leaf}", None), ("{}", None)]
@@ -156,7 +215,9 @@ def _projections(links: list[list[Spelled]], packed: bool, conv1d: bool = False)
                     (f"{letter}_proj_{leaf}", None),
                     (f"to_{letter}.{leaf}", None),
                     (f"qkv.{leaf}", part),
+                    (f"qkv_proj.{leaf}", part),
                 ]
+            spellings[:0] = [(f"{letter}_proj.{leaf}", None)] * (grouped and not conv1d)
             yield dataclasses.replace(link, spellings=tuple(spellings))
 
 
@@ -164,7 +225,7 @@ def attention(shapes: Shapes, conv1d: bool = False) -> Iterator[Link]:
     names = ("query.", "key.", "value.", "out.")
     kernels = [_kernel(shapes, f"{at}kernel", 3) for at in names]
     links = [_dense(shapes, at, 2 if at == "out." else 1, conv1d) for at in names]
-    return _projections(links, len(set(kernels[:3])) == 1, conv1d)
+    return _projections(links, len(set(kernels[:3])) == 1, conv1d, kernels[0][1] != kernels[1][1])
 
 
 def _recurrent(torch: str | tuple[str, ...], flax: Any, *functions: Any) -> Link:
@@ -302,6 +363,7 @@ KINDS: dict[str, Kind] = {
     "conv_transpose": conv_transpose,
     "embedding": embedding,
     "norm": norm,
+    "offset_norm": offset_norm,
     "attention": attention,
     "gpt2_attention": functools.partial(attention, conv1d=True),
     "lstm": lstm,

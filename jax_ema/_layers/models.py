@@ -79,7 +79,7 @@ class Model:
 def _blank(leaf: Any, seed: int) -> jax.Array:
     if not placement.is_key(leaf):
         return jnp.zeros(leaf.shape, leaf.dtype)
-    return jax.random.split(jax.random.key(seed, dtype=leaf.dtype), leaf.shape)
+    return jax.random.split(jax.random.key(seed, impl=placement.key_impl(leaf)), leaf.shape)
 
 
 def survey(like: Any) -> Model:

@@ -29,6 +29,7 @@ _CLASSES: dict[str, Callable[[Any], Kind]] = {
     "flax.Dense": _always(kinds.linear),
     "flax.LinearGeneral": lambda layer: _general(layer.axis, layer.out_features),
     "flax.DenseGeneral": lambda layer: _general(layer.axis, layer.features),
+    "flax.Einsum": lambda layer: functools.partial(kinds.einsum, formula=layer.einsum_str),
     "flax.Conv": _always(kinds.conv),
     "flax.ConvTranspose": lambda layer: (
         kinds.conv if layer.transpose_kernel else kinds.conv_transpose

@@ -1,17 +1,14 @@
-"""What a caller can say about a conversion. One list of rules serves both directions.
-
-A pattern is a dotted name, and matches whole segments. `{i}` stands for one segment or part of
-one, and `*` for anything.
-"""
+"""What a caller can say about a conversion. One list of rules serves both directions."""
 
 import dataclasses
 import functools
-import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 from jax_ema._layers import kinds
+from jax_ema._layers.axes import Formula
 from jax_ema._layers.kinds import Kind, Link
+from jax_ema._layers.patterns import dotted, layer_name, placeholders
 
 
 class Rule:
@@ -19,11 +16,48 @@ class Rule:
 
 
 @dataclasses.dataclass(frozen=True)
+class Packing:
+    """How several layers' outputs lie in one tensor."""
+
+    part: int | None = None  # Where PyTorch has the one tensor: this Flax layer's place in it.
+    pieces: tuple[str, ...] = ()  # Where Flax has it: PyTorch's layers.
+    sizes: tuple[int, ...] | None = None
+    heads: int = 1
+    axis: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
 class Rename(Rule):
     torch: str
     flax: str
-    part: int | None = None  # Its place in a packed tensor.
+    packing: Packing | None = None
     axis: int | None = None  # Of the leaves, where they are stacked.
+    under: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Rearrange(Rule):
+    pattern: str
+    formula: Formula
+
+
+@dataclasses.dataclass(frozen=True)
+class Reorder(Rule):
+    pattern: str
+    formula: Formula
+    axis: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Zeros(Rule):
+    pattern: str
+    drop: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Lora(Rule):
+    scale: float
+    pattern: str | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,32 +95,121 @@ class Several(Rule):
     rules: tuple[Rule, ...]
 
 
-def rename(torch: str, flax: str) -> Rule:
+def rename(torch: str, flax: str, *, under: str = "") -> Rule:
     """Says that the part of a name spelled `torch` in PyTorch is spelled `flax` in Flax.
 
     It applies anywhere in a name, or only at the start if `flax` begins with `^`. Where several
-    apply at one place, the longest wins.
+    apply at one place, the longest wins. `under` confines it to one part of the Flax model.
 
     >>> from jax_ema import pytorch
     >>> rule = pytorch.rename("transformer.h.{i}", "blocks.{i}")
     """
-    if _placeholders(torch) != _placeholders(flax) or "*" in torch + flax:
+    if placeholders(torch) != placeholders(flax) or "*" in torch + flax:
         raise ValueError(
             f"{torch!r} and {flax!r} must have the same placeholders, and no `*`. "
             "For blocks that are stacked for scan, use stack()."
         )
-    return Rename(_dotted(torch), _dotted(flax))
+    return Rename(dotted(torch), dotted(flax), under=dotted(under))
 
 
-def split(torch: str, flax: Sequence[str]) -> Rule:
+def split(
+    torch: str, flax: Sequence[str], *, heads: int = 1, axis: int | None = None, under: str = ""
+) -> Rule:
     """Says that one PyTorch layer's outputs are those of several Flax layers, one after another.
 
     >>> from jax_ema import pytorch
     >>> rule = pytorch.split("attn.qkv", ["attn.q", "attn.k", "attn.v"])
+
+    Args:
+        heads: Where the layers take turns head by head, as in GPT-NeoX: the number of turns.
+        axis: The PyTorch tensors' axis of outputs, where the layers' kind does not tell it.
+        under: As in `rename`.
     """
-    if isinstance(flax, str) or len(flax) < 2:
-        raise ValueError(f"split needs a list of two or more Flax names, not {flax!r}.")
-    return Several(tuple(Rename(_dotted(torch), _dotted(n), part) for part, n in enumerate(flax)))
+    _check_packing("split", flax, heads)
+    parts = ((dotted(n), Packing(part, heads=heads, axis=axis)) for part, n in enumerate(flax))
+    return Several(tuple(Rename(dotted(torch), *part, under=dotted(under)) for part in parts))
+
+
+def fuse(
+    torch: Sequence[str],
+    flax: str,
+    *,
+    sizes: Sequence[int] | None = None,
+    heads: int = 1,
+    axis: int | None = None,
+    under: str = "",
+) -> Rule:
+    """Says that one Flax layer's outputs are those of several PyTorch layers, one after another.
+
+    >>> from jax_ema import pytorch
+    >>> rule = pytorch.fuse(["gate_proj", "up_proj"], "gate_up")
+
+    Args:
+        sizes: Each layer's number of outputs. An export without `like` needs it if they differ.
+        heads: As in `split`; so are `axis` and `under`.
+    """
+    _check_packing("fuse", torch, heads)
+    if sizes is not None and len(sizes) != len(torch):
+        raise ValueError(f"sizes must have a number for each of {list(torch)}, not {sizes!r}.")
+    pieces = tuple(map(dotted, torch))
+    packing = Packing(None, pieces, None if sizes is None else tuple(sizes), heads, axis)
+    return Rename(pieces[0], dotted(flax), packing, under=dotted(under))
+
+
+def _check_packing(rule: str, names: Sequence[str], heads: int) -> None:
+    if isinstance(names, str) or len(names) < 2:
+        raise ValueError(f"{rule} needs a list of two or more names, not {names!r}.")
+    if not isinstance(heads, int) or heads < 1:
+        raise ValueError(f"heads must be a positive whole number, not {heads!r}.")
+
+
+def rearrange(flax: str, formula: str, **sizes: int) -> Rule:
+    """Says how a Flax leaf's axes come from its PyTorch tensor's, in the notation of einops.
+
+    >>> from jax_ema import pytorch
+    >>> rule = pytorch.rearrange("attn.wq", "(heads size) width -> width heads size")
+
+    Args:
+        flax: The leaf's whole name or, if no leaf has that name, its end.
+        sizes: Of the axes that the leaf's shape does not settle.
+    """
+    return Rearrange(dotted(flax), Formula.parse(formula, sizes))
+
+
+def reorder(torch: str, formula: str, *, axis: int = 0, **sizes: int) -> Rule:
+    """Says that Flax has a PyTorch layer's outputs in another order.
+
+    >>> from jax_ema import pytorch
+    >>> rule = pytorch.reorder("qkv", "part head i -> head part i", part=3, head=12)
+
+    Args:
+        torch: A layer, or one tensor.
+        formula: The axis as factors, in PyTorch's order and then in Flax's.
+        axis: Of PyTorch's tensors; 1 for a linear layer's inputs.
+        sizes: Of all the factors but one.
+    """
+    return Reorder(dotted(torch), Formula.parse(formula, sizes), axis)
+
+
+def zeros(torch: str, *, drop: bool = False) -> Rule:
+    """Says that PyTorch's layer has no such tensor, such as a bias, so Flax's is zero.
+
+    An export raises if Flax's is no longer zero, unless `drop` is set.
+    """
+    return Zeros(dotted(torch), drop)
+
+
+def lora(scale: float, pattern: str | None = None) -> Rule:
+    """Says that `nnx.LoRA` and `nnx.LoRALinear` layers are PEFT's adapters.
+
+    Args:
+        scale: PEFT's `lora_alpha / r`. NNX has no scale, so it goes into `lora_b`. Pass 1 if your
+            own code applies it.
+        pattern: The layers that have this scale, on either side; by default all the rest.
+    """
+    if not isinstance(scale, int | float) or not 0 < abs(scale) < float("inf"):
+        raise ValueError(f"scale is lora_alpha / r, a finite number other than 0, not {scale!r}.")
+    return Lora(scale, None if pattern is None else dotted(pattern))
 
 
 def stack(torch: str, flax: str, *, axis: int = 0) -> Rule:
@@ -95,11 +218,11 @@ def stack(torch: str, flax: str, *, axis: int = 0) -> Rule:
     >>> from jax_ema import pytorch
     >>> rule = pytorch.stack("blocks.{i}", "blocks")
     """
-    if len(_placeholders(torch) - _placeholders(flax)) != 1:
+    if len(placeholders(torch) - placeholders(flax)) != 1:
         raise ValueError(
             f'stack needs one placeholder for the index, as in "blocks.{{i}}", not {torch!r}.'
         )
-    return Rename(_dotted(torch), _dotted(flax), axis=axis)
+    return Rename(dotted(torch), dotted(flax), axis=axis)
 
 
 def ignore(pattern: str) -> Rule:
@@ -107,17 +230,17 @@ def ignore(pattern: str) -> Rule:
 
     The pattern matches from the start of a name, or anywhere if it matches no name's start.
     """
-    return Ignore(_dotted(pattern))
+    return Ignore(dotted(pattern))
 
 
 def within(prefix: str) -> Rule:
     """Says that the Flax model is the sub-model at a PyTorch prefix. The rest is left out."""
-    return Within(_dotted(prefix))
+    return Within(dotted(prefix))
 
 
 def tie(a: str, b: str) -> Rule:
     """Says that two PyTorch names are one weight, so that either side may have only one of them."""
-    return Tie(_dotted(a), _dotted(b))
+    return Tie(dotted(a), dotted(b))
 
 
 def kind(pattern: str | type, kind: str | Sequence[Link]) -> Rule:
@@ -125,10 +248,10 @@ def kind(pattern: str | type, kind: str | Sequence[Link]) -> Rule:
 
     Args:
         pattern: A layer's whole name or, if no layer has that name, its end.
-        kind: linear, gpt2_conv1d, conv, conv_transpose, embedding, norm, attention,
-            gpt2_attention, lstm, gru or bare; or a list of `Link`s, for a kind of your own.
+        kind: linear, gpt2_conv1d, conv, conv_transpose, embedding, norm, offset_norm,
+            attention, gpt2_attention, lstm, gru or bare; or your own, as a list of `Link`s.
     """
-    pattern = pattern if isinstance(pattern, type) else _layer_name(pattern)
+    pattern = pattern if isinstance(pattern, type) else layer_name(pattern)
     if isinstance(kind, str) and kind in kinds.KINDS:
         return KindOf(pattern, kinds.KINDS[kind])
     if not isinstance(kind, Sequence) or not all(isinstance(link, Link) for link in kind):
@@ -142,23 +265,7 @@ def flatten(pattern: str, features: Sequence[int]) -> Rule:
 
     PyTorch flattens with the channels first and Flax with them last, so the rows are reordered.
     """
-    return KindOf(
-        _layer_name(pattern), functools.partial(kinds.flattened, features=tuple(features))
-    )
-
-
-def _dotted(pattern: str) -> str:
-    if not isinstance(pattern, str):
-        raise TypeError(f"A pattern is a string, not {pattern!r}.")
-    return pattern.replace("/", ".").strip(".")
-
-
-def _layer_name(pattern: str) -> str:
-    return re.sub(r"(^|\.)(weight|kernel)$", "", _dotted(pattern))
-
-
-def _placeholders(pattern: str) -> set[str]:
-    return set(re.findall(r"\{(\w+)\}", pattern))
+    return KindOf(layer_name(pattern), functools.partial(kinds.flattened, features=tuple(features)))
 
 
 Some = TypeVar("Some", bound=Rule)
@@ -174,26 +281,3 @@ def of_type(rules: Iterable[Any], cls: type[Some]) -> list[Some]:
         found += of_type(rule.rules, cls) if isinstance(rule, Several) else []
         found += [rule] if isinstance(rule, cls) else []
     return found
-
-
-@functools.cache
-def regex(pattern: str) -> re.Pattern[str]:
-    """Matches up to the end of a segment. An index may also be spelled `_0` or `.layers.0`."""
-    text, seen = "", set()
-    for token in re.findall(r"\{\w+\}|.", pattern.lstrip("^")):
-        if token[0] == "{" and len(token) > 1:
-            text += f"(?P={token[1:-1]})" if token in seen else f"(?P<{token[1:-1]}>[^.]+?)"
-            seen.add(token)
-        elif token == ".":
-            text += r"(?:\.layers[._](?=\d)|\.|_(?=\d))"
-        else:
-            text += ".*" if token == "*" else re.escape(token)
-    return re.compile(text + r"(?=\.|$)")
-
-
-def select(pattern: str, names: Collection[str], whole: bool = False) -> set[str]:
-    """The names that match from their start or, if none does, from any segment."""
-    for compiled in (regex(pattern), regex("*." + pattern))[: 1 if pattern[:1] == "^" else 2]:
-        if found := set(filter(compiled.fullmatch if whole else compiled.match, names)):
-            return found
-    return set()

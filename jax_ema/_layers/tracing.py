@@ -1,5 +1,6 @@
 """Finds out what Linen's variables do not say, by watching the module run."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,13 +15,6 @@ def linen_rules(module: linen.Module, *inputs: Any, **kwargs: Any) -> list[Rule]
 
     The arguments are those of `module.init`, less the key. It is traced, and nothing is computed.
     """
-    seen: dict[tuple[str, ...], linen.Module] = {}
-
-    def watch(call: Any, args: Any, keywords: Any, context: Any) -> Any:
-        if context.module.scope is not None:
-            seen.setdefault(context.module.path, context.module)
-        return call(*args, **keywords)
-
     # Flags such as train=False must stay Python values.
     leaves, structure = jax.tree.flatten((inputs, kwargs))
     arrays = {i: leaf for i, leaf in enumerate(leaves) if placement.is_array(leaf)}
@@ -31,6 +25,19 @@ def linen_rules(module: linen.Module, *inputs: Any, **kwargs: Any) -> list[Rule]
         )
         return module.init(jax.random.key(0), *args, **keywords)
 
-    with linen.intercept_methods(watch):
-        jax.eval_shape(init, arrays)
+    seen = watch_linen(lambda: jax.eval_shape(init, arrays))
     return [Traced(path, layer) for path, layer in seen.items()]
+
+
+def watch_linen(function: Callable[[], object]) -> dict[tuple[str, ...], linen.Module]:
+    """The modules that run during a call, by their paths."""
+    seen: dict[tuple[str, ...], linen.Module] = {}
+
+    def watch(call: Any, args: Any, keywords: Any, context: Any) -> Any:
+        if context.module.scope is not None:
+            seen.setdefault(context.module.path, context.module)
+        return call(*args, **keywords)
+
+    with linen.intercept_methods(watch):
+        function()
+    return seen

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,10 +11,13 @@ import numpy as np
 
 from jax_ema._core.paths import Path
 from jax_ema._errors import CheckpointError, listing
-from jax_ema._layers import kinds, recognising, rules
+from jax_ema._layers import kinds, patterns, recognising, rules
+from jax_ema._layers.axes import Formula
 from jax_ema._layers.kinds import Kind, Link
 from jax_ema._layers.models import Leaf, Model
 from jax_ema._layers.naming import Namer
+
+Stack = tuple[Path | None, int | None, int]  # A `Unit`'s stack, axis and depth.
 
 
 def several(value: Any) -> tuple[Any, ...]:
@@ -30,7 +34,8 @@ class Unit:
     stack: Path | None
     axis: int | None
     depth: int
-    torch_blanks: list[np.ndarray]  # With the shapes and types of the link's PyTorch tensors.
+    # With the shapes and types of the link's PyTorch tensors; a link that only imports hides them.
+    torch_blanks: list[np.ndarray] | None
 
     @property
     def places(self) -> list[str]:
@@ -49,70 +54,96 @@ class Divider:
     """`torch_names` are those of the other side, where it is known."""
 
     def __init__(
-        self, model: Model, given: list[rules.KindOf], namer: Namer, torch_names: Any
+        self, model: Model, given: list[rules.Rule], namer: Namer, torch_names: Any
     ) -> None:
         self._model, self._namer, self._torch_names = model, namer, torch_names
-        self._given = self._match(given)
+        self._given = collections.defaultdict(list)
+        self._scales: dict[Path, float] = {}
+        for rule in rules.of_type(given, rules.KindOf):
+            for layer in self._select_layers(rule.pattern):
+                self._given[layer].append(rule.kind)
+        for lora in sorted(rules.of_type(given, rules.Lora), key=lambda r: r.pattern is not None):
+            self._scales |= dict.fromkeys(self._select_layers(lora.pattern or "*"), lora.scale)
+        self._formulas: dict[str, Formula] = {}
+        places = [".".join(place) for place in model.leaves]
+        for move in rules.of_type(given, rules.Rearrange):
+            if not (names := patterns.select(move.pattern, places, whole=True)):
+                raise CheckpointError(
+                    f"rearrange({move.pattern!r}, ...) matches no Flax leaf. Correct it."
+                    + listing("the leaves", dict.fromkeys(map(patterns.without_numbers, places)))
+                )
+            self._formulas = dict.fromkeys(names, move.formula) | self._formulas
 
     def units(self) -> list[Unit]:
-        return list(self._divide((), dict(self._model.leaves), None, None, 1))
+        return list(self._divide((), dict(self._model.leaves), (None, None, 1)))
 
-    def _match(self, given: list[rules.KindOf]) -> dict[Path, list[Kind]]:
-        layers = {place[:n] for place in self._model.leaves for n in range(len(place))}
-        by_name = collections.defaultdict(set)
-        for layer in layers if given else ():
+    @functools.cached_property
+    def _layers(self) -> dict[str, set[Path]]:
+        """By their names on both sides."""
+        found = collections.defaultdict(set)
+        for layer in {place[:n] for place in self._model.leaves for n in range(len(place))}:
             for name in (".".join(layer), self._namer.name(layer).text):
-                by_name[name].add(layer)
-        found = collections.defaultdict(list)
-        for rule in given:
-            if isinstance(rule.pattern, type):
-                hits = {
-                    at for at in layers if isinstance(self._model.modules.get(at), rule.pattern)
-                }
-            else:
-                names = rules.select(rule.pattern, by_name, whole=True)
-                hits = {layer for name in names for layer in by_name[name]}
-            if not hits:
-                raise CheckpointError(
-                    f"The rule for the kind of {rule.pattern!r} matches no layer. Correct it."
-                    + listing("the layers", sorted(".".join(layer) for layer in layers if layer))
-                )
-            for layer in hits:
-                found[layer].append(rule.kind)
+                found[name].add(layer)
         return found
 
-    def _divide(
-        self, layer: Path, free: dict[Path, Leaf], stack: Path | None, axis: int | None, depth: int
-    ) -> Iterator[Unit]:
-        if (stacked := self._namer.stack_axis(layer)) is not None:
-            sizes = {leaf.value.shape[stacked:][:1] for leaf in free.values()}
-            if axis is not None or len(sizes) != 1 or () in sizes:
-                raise CheckpointError(
-                    f"Every leaf of {'.'.join(layer)} must be stacked once, "
-                    f"and equally deep, on axis {stacked}."
-                )
-            stack, axis, ((depth,),) = layer, stacked, sizes
+    def _select_layers(self, pattern: str | type) -> set[Path]:
+        layers = set().union(*self._layers.values())
+        if isinstance(pattern, type):
+            hits = {at for at in layers if isinstance(self._model.modules.get(at), pattern)}
+        else:
+            names = patterns.select(pattern, self._layers, whole=True)
+            hits = {layer for name in names for layer in self._layers[name]}
+        if not hits:
+            shown = {patterns.without_numbers(".".join(layer)) for layer in layers if layer}
+            raise CheckpointError(
+                f"The rule for the kind of {pattern!r} matches no layer. Correct it."
+                + listing("the layers", sorted(shown))
+            )
+        return hits
+
+    def _enter(self, place: Path, leaves: list[Leaf], outer: Stack) -> Stack:
+        """The stack that holds what is at this place."""
+        if (axis := self._namer.stack_axis(place)) is None:
+            return outer
+        sizes = {leaf.value.shape[axis:][:1] for leaf in leaves}
+        if outer[0] is not None or len(sizes) != 1 or () in sizes:
+            raise CheckpointError(
+                f"Every leaf of {'.'.join(place)} must be stacked once, "
+                f"and equally deep, on axis {axis}."
+            )
+        return place, axis, sizes.pop()[0]
+
+    def _divide(self, layer: Path, free: dict[Path, Leaf], outer: Stack) -> Iterator[Unit]:
+        stack = self._enter(layer, list(free.values()), outer)
         names = {".".join(place[len(layer) :]): place for place in free}
-        shapes = {name: _unstacked(free[place].value.shape, axis) for name, place in names.items()}
-
-        def claim(link: Link) -> Unit:
-            leaves = {name: free.pop(names[name]) for name in several(link.flax)}
-            blanks = (_blank(shapes[name], leaf.value.dtype) for name, leaf in leaves.items())
-            results = map(np.asarray, several(link.to_torch(*blanks)))
-            torch_blanks = [_blank(array.shape, array.dtype) for array in results]
-            return Unit(layer, link, list(leaves.values()), stack, axis, depth, torch_blanks)
-
+        shapes = {k: unstacked(free[place].value.shape, stack[1]) for k, place in names.items()}
         with at_layer(layer):
-            found = [claim(link) for link in self._links(layer, shapes)]
+            found = [
+                self._claim(layer, link, [free.pop(names[k]) for k in several(link.flax)], stack)
+                for link in self._links(layer, shapes)
+            ]
         yield from found
         children = collections.defaultdict(dict)  # type: ignore[var-annotated]
-        for place in list(free):
+        for place, leaf in free.items():
             if len(place) == len(layer) + 1:
-                yield claim(Link(place[-1], place[-1]))
+                own = self._enter(place, [leaf], stack)
+                with at_layer(layer):
+                    unit = self._claim(layer, Link(place[-1], place[-1]), [leaf], own)
+                yield unit
             else:
-                children[place[: len(layer) + 1]][place] = free[place]
+                children[place[: len(layer) + 1]][place] = leaf
         for child, leaves in children.items():
-            yield from self._divide(child, leaves, stack, axis, depth)
+            yield from self._divide(child, leaves, stack)
+
+    def _claim(self, layer: Path, link: Link, leaves: list[Leaf], stack: Stack) -> Unit:
+        blanks = [_blank(unstacked(x.value.shape, stack[1]), x.value.dtype) for x in leaves]
+        if isinstance(link.flax, str) and (f := self._formulas.get(".".join((*layer, link.flax)))):
+            to_flax = functools.partial(f.to_flax, flax_shape=blanks[0].shape)
+            link = dataclasses.replace(link, to_flax=to_flax, to_torch=f.to_torch)
+        if kinds.missing_direction(link) == "to_torch":
+            return Unit(layer, link, leaves, *stack, None)
+        results = map(np.asarray, several(link.to_torch(*blanks)))
+        return Unit(layer, link, leaves, *stack, [_blank(a.shape, a.dtype) for a in results])
 
     def _links(self, layer: Path, shapes: kinds.Shapes) -> list[Link]:
         def applying(kind: Kind) -> list[Link]:
@@ -125,15 +156,19 @@ class Divider:
             # A wide pattern also meets layers of other kinds, which share at most a bias.
             if kind is kinds.bare or any(link.flax != "bias" for link in links):
                 return links
+        if layer in self._scales and shapes.keys() & {"lora_a", "lora.lora_a"}:
+            return applying(functools.partial(kinds.lora, scale=self._scales[layer]))
         if layer in self._model.modules:
             return applying(recognising.of_class(self._model.modules[layer]))
+        if ".".join((*layer, "kernel")) in self._formulas:
+            return [Link("weight", "kernel")]
         own = [name for name in shapes if "." not in name]
         if own and all(self._namer.name((*layer, n)).text in self._torch_names for n in own):
             return []  # PyTorch has these very names, so they are the model's own parameters.
         return applying(recognising.of_leaves(layer[-1] if layer else "", shapes))
 
 
-def _unstacked(shape: tuple[int, ...], axis: int | None) -> tuple[int, ...]:
+def unstacked(shape: tuple[int, ...], axis: int | None) -> tuple[int, ...]:
     return tuple(size for index, size in enumerate(shape) if index != axis)
 
 

@@ -115,7 +115,9 @@ def adopt(value: Any, like: Any) -> Any:
     """A leaf as Orbax read it, in the target's dtype and place."""
     if placement.is_key(like):
         data = jax.random.key_data(value) if placement.is_key(value) else value
-        return placement.place_like(jax.random.wrap_key_data(data, dtype=like.dtype), like)
+        return placement.place_like(
+            jax.random.wrap_key_data(data, impl=placement.key_impl(like)), like
+        )
     if not placement.is_array(like):
         return jnp.asarray(value) if isinstance(value, np.ndarray) else value
     if isinstance(value, jax.Array) and value.dtype == like.dtype:

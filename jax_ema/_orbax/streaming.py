@@ -1,6 +1,7 @@
 """Saves lazy tensors as ordinary Orbax arrays, with a few in memory at a time."""
 
 import asyncio
+import inspect
 import itertools
 from typing import Any
 
@@ -28,9 +29,9 @@ class _Handler(ocp.type_handlers.NumpyHandler):
 
 def save(path: str, tree: Any, custom_metadata: Any) -> None:
     usual = [(kind, ocp.type_handlers.get_type_handler(kind)) for kind in _EAGER]
-    types = ocp.type_handlers.create_type_handler_registry(
-        (Tensor, _Handler(deepcopy_host_arrays=False)), *usual
-    )
+    known = inspect.signature(_Handler).parameters  # Older versions of Orbax always copy.
+    handler = _Handler(**dict.fromkeys(known.keys() & {"deepcopy_host_arrays"}, False))
+    types = ocp.type_handlers.create_type_handler_registry((Tensor, handler), *usual)
     items = ocp.handlers.DefaultCheckpointHandlerRegistry()
     items.add(
         "state",

@@ -43,7 +43,7 @@ def to_flax(state_dict: Mapping[str, Any], like: Like, *, rules: Iterable[Rule] 
         rules: See `rename`, `ignore`, `tie`, `kind` and `linen_rules`.
     """
     model = models.survey(like)
-    result: Like = load_model(model, *fitting.fit(model, rules, as_weights(state_dict).tensors))
+    result: Like = load_model(model, *fitting.fit(model, rules, as_weights(state_dict)))
     return result
 
 
@@ -62,14 +62,20 @@ def from_flax(
     """
     model = models.survey(tree)
     if like is None:
-        plan = plans.make(model, rules, None)
+        plan = _plan_export(model, rules)
         arrays = _load_all(moving.to_state_dict(plan))
-        return {name: arrays[name] for name in (*_block_by_block(plan), *arrays)}
-    own = as_weights(like).tensors
+        return {k: arrays[k] for k in (*_block_by_block(plan), *arrays) if k in arrays}
+    own = as_weights(like)
     plan, torch = fitting.fit(model, rules, own, unused_allowed=True)
     plan = dataclasses.replace(plan, steps=[step for step in plan.steps if step.unit.leaves])
     arrays = _as_in(torch, _load_all(moving.to_state_dict(plan)), plan)
     return dict(zip(own, arrays.values(), strict=True))
+
+
+def _plan_export(model: Model, rules: Iterable[Rule]) -> Plan:
+    plan = plans.make(model, rules, None)
+    fitting.warn_of_idle_rules(plan)
+    return plan
 
 
 def _load_all(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
@@ -138,10 +144,10 @@ def convert(
         )
     facts: dict[str, Any] = {"count": weights.count, "settings": weights.settings, "ordered": False}
     if to == "pytorch":
-        plan = plans.make(fill(models.survey(model), weights), rules, None)
+        plan = _plan_export(fill(models.survey(model), weights), rules)
         return Weights(moving.to_state_dict(plan), weights.role, to, **facts)
     flax = models.survey(model)
-    found = moving.to_leaves(*fitting.fit(flax, rules, weights.tensors))
+    found = moving.to_leaves(*fitting.fit(flax, rules, weights))
     labels, tensors = paths.labels(flax.tree), {}
     for key, value in flax.values().items():
         name = labels[key]

@@ -105,6 +105,8 @@ def _require_counterparts(
 
 
 def _only_rearranges(unit: Unit) -> bool:
+    if unit.torch_blanks is None:
+        return False
     size = sum(blank.size for blank in unit.torch_blanks)
     if size * unit.depth != sum(math.prod(leaf.value.shape) for leaf in unit.leaves):
         return False

@@ -59,7 +59,7 @@ def resume(
     ckpt = ckpt if isinstance(ckpt, Checkpoint) else read(ckpt)
     copies, model = ckpt._pair(name).copies, models.survey(like)
     stored = ckpt.online(name) if copies.ema else ckpt.weights(name)
-    plan, weights = fitting.fit(model, rules, stored.tensors)
+    plan, weights = fitting.fit(model, rules, stored)
     trained = converting.load_model(model, plan, weights)
     root, params, holder = _start(trained, tx, wrt)
     state = tx.init(params) if holder is None else holder.opt_state

@@ -1,10 +1,13 @@
 """Each layer kind, held against PyTorch by its forward output, in both directions."""
 
+import copy
+
 import equinox as eqx
 import flax.linen as linen
 import jax
 import jax.numpy as jnp
 import numpy as np
+import peft
 import pytest
 import torch
 from flax import nnx
@@ -420,3 +423,70 @@ def test_a_kind_of_your_own():
     agree(
         lambda: nn.Linear(4, 4, bias=False), on_x, Offset(), lambda m: X @ (m.delta[...] + 1), rules
     )
+
+
+@pytest.mark.parametrize(
+    ("formula", "shape"),
+    [("bd,hdk->bhk", (2, 4, 2)), ("...d,dhk->...kh", (4, 2, 2)), ("bd,fd->bf", (4, 4))],
+)
+def test_einsum(formula, shape):
+    out = np.einsum(formula, X, np.ones(shape)).shape[1:]
+    like, module = abstract(nnx.Einsum, formula, shape, out), linen.Einsum(shape, formula)
+    agree(lambda: nn.Linear(4, 4), on_x, like, lambda m: m(X).reshape(2, 4))
+    rules = pytorch.linen_rules(module, X)
+    run = lambda v: module.apply(v, X).reshape(2, 4)  # noqa: E731
+    agree(lambda: nn.Linear(4, 4), on_x, module.init(KEY, X), run, rules)
+
+
+def test_grouped_query_attention():
+    def make_torch():
+        return nn.ModuleDict({f"{c}_proj": nn.Linear(8, 4 if c in "kv" else 8) for c in "qkvo"})
+
+    def run(m):
+        heads = (
+            m[f"{c}_proj"](torch.tensor(x)).unflatten(-1, (-1, 2)).transpose(1, 2) for c in "qkv"
+        )
+        mixed = nn.functional.scaled_dot_product_attention(*heads, enable_gqa=True)
+        return m["o_proj"](mixed.transpose(1, 2).flatten(2))
+
+    x, like = data(1, 5, 8), abstract(nnx.MultiHeadAttention, 4, 8, num_kv_heads=2, decode=False)
+    agree(make_torch, run, like, lambda m: m(x))
+
+
+@pytest.mark.parametrize("heads", [1, 2])
+def test_several_layers_fuse_into_one(heads):
+    widths = {"q": 4, "k": 2, "v": 2}
+    agree(
+        lambda: nn.ModuleDict(
+            {name: nn.Linear(4, n, bias=name != "k") for name, n in widths.items()}
+        ),
+        lambda m: torch.cat([on_x(m[name]).view(2, heads, -1) for name in widths], 2).flatten(1),
+        nnx.Dict(qkv=abstract(nnx.Linear, 4, 8)),
+        lambda m: m["qkv"](X),
+        [pytorch.fuse(list(widths), "qkv", sizes=[4, 2, 2], heads=heads), pytorch.zeros("k.bias")],
+    )
+
+
+def test_lora_to_and_from_peft(tmp_path):
+    torch.manual_seed(0)
+    base, rngs = mlp(), nnx.Rngs(0)
+    config = peft.LoraConfig(r=4, lora_alpha=12, target_modules=["0", "2"], alpha_pattern={"2": 2})
+    original = scramble(peft.get_peft_model(base, config)).eval()
+    original.save_pretrained(tmp_path / "in")
+    expected, live = on_x(original).detach(), copy.deepcopy(original.state_dict())
+    wrapped = nnx.LoRA(4, 4, 4, base_module=nnx.Linear(4, 4, rngs=rngs), rngs=rngs)
+    like = nnx.Sequential(nnx.LoRALinear(4, 4, lora_rank=4, rngs=rngs), jnp.tanh, wrapped)
+    rules = [pytorch.lora(3), pytorch.lora(0.5, "2")]
+    np.testing.assert_allclose(pytorch.to_flax(live, like, rules=rules)(X), expected, 1e-5, 1e-5)
+
+    plain = original.unload()
+    model = pytorch.to_flax(plain.state_dict(), like, rules=[*rules, pytorch.ignore("*lora_*")])
+    model = pytorch.to_flax(pytorch.read(tmp_path / "in").weights(), model)  # It knows its scale.
+    np.testing.assert_allclose(model(X), expected, 1e-5, 1e-5)
+
+    exported = pytorch.from_flax(model, rules=[pytorch.lora(2)])
+    pytorch.write(
+        tmp_path / "out", weights=exported, layout="peft", adapter_config={"lora_alpha": 8}
+    )
+    loaded = peft.PeftModel.from_pretrained(plain, tmp_path / "out")
+    np.testing.assert_allclose(on_x(loaded).detach(), expected, 1e-5, 1e-5)

@@ -1,7 +1,9 @@
 """The ports in examples/, against the published PyTorch models."""
 
 import ddpm_cifar10
+import dinov2
 import distilgpt2
+import faults
 import huggingface_hub
 import jax
 import numpy as np
@@ -54,6 +56,7 @@ def test_ddpm(tmp_path):
         )
 
     assert_within_scale(run(model), original(x, steps).sample)
+    assert pytorch.compare(original, model, x, steps, flax_inputs=(x.movedim(1, -1), steps)).ok
     assert_loads_back(original, pytorch.from_flax(model), tmp_path / "w.pt")
 
     averaged = ddpm_cifar10.main(tmp_path, side=2, sampling_steps=2, training_steps=2)
@@ -71,6 +74,8 @@ def test_resnet(tmp_path, capsys):
     assert capsys.readouterr().out.count("%") == 3
     ours = jax.jit(resnet50.ResNet50().apply)(variables, x.movedim(1, -1).numpy())
     assert_within_scale(ours, original(x).logits)
+    port = resnet50.ResNet50(), variables
+    assert pytorch.compare(original, port, x, flax_inputs=(x.movedim(1, -1),)).ok
     exported = pytorch.from_flax(variables, like=zeroed(original), rules=resnet50.RULES)
     assert_loads_back(original, exported, tmp_path / "w.pt")
 
@@ -89,6 +94,7 @@ def test_gpt2(tmp_path, capsys):
     assert "One, two, three, four" in capsys.readouterr().out
     tokens = torch.randint(50257, (2, 12), generator=torch.manual_seed(0))
     assert_within_scale(model(tokens.numpy()), original(tokens).logits)
+    assert pytorch.compare(original, model, tokens).ok
     assert_loads_back(original, pytorch.from_flax(model, rules=distilgpt2.RULES), tmp_path / "w.pt")
 
 
@@ -102,3 +108,18 @@ def test_the_hub_is_read_by_range_and_through_its_cache(tmp_path, monkeypatch):
     assert bias.tolist() == safetensors.torch.load_file(file)["pooler.dense.bias"].tolist()
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert pytorch.read(url).path == file
+
+
+def test_the_dinov2_example(capsys):
+    downloaded(dinov2.REPO)
+    dinov2.main()
+    assert "The port matches." in capsys.readouterr().out
+
+
+def test_whisper_ports_without_a_rule_by_hand():
+    downloaded("openai/whisper-tiny")
+    pair = faults.port("Whisper", faults.PUBLISHED)
+    assert_within_scale(
+        pair.load()(*(x if x is None else x.numpy() for x in pair.inputs)),
+        pair.original(*pair.inputs).logits,
+    )

@@ -1,0 +1,1 @@
+"""Runs a PyTorch model beside its port, and finds where they part."""

@@ -1,0 +1,1 @@
+"""Finds the rules between a PyTorch model and its port, by running both."""
