@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from jax_ema._finding.finding import find_rules
     from jax_ema._layers.tracing import linen_rules
     from jax_ema._porting.converting import from_flax, to_flax
+    from jax_ema._porting.exporting import export_run
     from jax_ema._porting.resuming import resume
 
 __all__ = [
@@ -48,6 +49,7 @@ __all__ = [
     "Part",
     "Rule",
     "compare",
+    "export_run",
     "find_rules",
     "flatten",
     "from_flax",
@@ -80,6 +82,7 @@ __getattr__, __dir__ = on_first_use(
         "_finding.finding": ("find_rules",),
         "_layers.tracing": ("linen_rules",),
         "_porting.converting": ("from_flax", "to_flax"),
+        "_porting.exporting": ("export_run",),
         "_porting.resuming": ("resume",),
     },
 )

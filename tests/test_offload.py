@@ -12,6 +12,7 @@ import pytest
 from support import assert_close, assert_same, mesh_of, repeat, spread, stepper, train
 
 import jax_ema
+from jax_ema._core import placement
 
 
 def large_weights():
@@ -25,9 +26,10 @@ def chain(**options):
     return optax.chain(optax.sgd(0.125), jax_ema.ema(0.75, **options))
 
 
+# The residual's rate is a power of two, so that a fused multiply-add cannot change its bits.
 @pytest.mark.parametrize("kind", [None, "Auto", "Explicit"])
 @pytest.mark.parametrize(
-    "options", [{"dtype": "bfloat16"}, {"compensated": True, "every": 2}], ids=str
+    "options", [{"dtype": "bfloat16", "every": 2}, {"compensated": True}], ids=str
 )
 def test_slices_give_the_same_bits(options, kind, on_cpu):
     params = spread(large_weights(), mesh_of(4, kind)) if kind else large_weights()
@@ -36,6 +38,14 @@ def test_slices_give_the_same_bits(options, kind, on_cpu):
     assert_same((found.weight_ema, found.residual), (expected.weight_ema, expected.residual))
 
 
+def test_an_older_jax_says_that_offload_needs_more(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 7, 2))
+    monkeypatch.setattr(placement, "has_host_memory", lambda leaves: True)
+    with pytest.raises(ValueError, match=r"jax 0\.10\.2 or later"):
+        chain(offload=True).init(large_weights())
+
+
+@pytest.mark.skipif(jax.__version_info__ < placement.HOST_NEEDS, reason="It needs host memory.")
 def test_an_average_in_host_memory_stays_there(on_cpu):
     tx, params = chain(offload=True), spread(large_weights(), mesh_of(4))
     rest, state = tx.init(params)

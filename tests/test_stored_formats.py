@@ -1,7 +1,7 @@
 """What users stored with a release must open in every later one.
 
-tests/stored holds one archive for each format version. Never change or remove one. To add the
-archive of a new version, run `python tests/test_stored_formats.py tests/stored/formats-N`.
+tests/stored holds an archive for each release that stored something new. Never change or remove
+one. To add the next, run `python tests/test_stored_formats.py tests/stored/formats-N`.
 """
 
 import shutil
@@ -92,11 +92,46 @@ def write_everything(folder):
     _cli.app(
         ["convert", str(folder / "plain.pt"), str(folder / "converted")], standalone_mode=False
     )
+    write_later_forms(folder)
+
+
+TABLE = np.arange(6, dtype="f4").reshape(2, 3)
+TIED = {"embed": TABLE, "table": np.ones(2, "f4"), "head": TABLE}
+ADAPTER = {"a.lora_A.weight": np.ones((1, 3), "f4"), "a.lora_B.weight": np.ones((2, 1), "f4")}
+
+
+def write_later_forms(folder):
+    """Those that the first archive lacks. Only writing the run needs torch."""
+    import torch
+
+    for name in ("facts.pt", "facts.safetensors"):
+        pytorch.write(folder / name, ema=TIED, count=7, param_names=["embed"])
+    jax_ema.write(folder / "facts", pytorch.read(folder / "facts.pt").ema())
+    scale = {"lora_alpha": 3}
+    pytorch.write(folder / "adapter.safetensors", ema=ADAPTER, adapter_config=scale)
+    pytorch.write(folder / "peft", ema=ADAPTER, layout="peft", adapter_config=scale)
+    with tempfile.TemporaryDirectory() as base:
+        pytorch.write(Path(base, "model.safetensors"), weights={"a.weight": TABLE})
+        Path(base, "config.json").write_text('{"model_type": "toy"}')
+        pytorch.write(
+            folder / "pretrained", ema={"a.weight": -TABLE}, layout="pretrained", base=base
+        )
+
+    layer = torch.nn.Linear(1, 2)
+    sgd = torch.optim.SGD(layer.named_parameters(), 1.0)
+    parts = {"model": layer, "ema": torch.nn.Linear(1, 2), "opt": sgd}
+    torch.save({k: v.state_dict() for k, v in parts.items()} | {"step": 0}, folder / "run.pt")
+    run = stepped("nnx", stepped("nnx", new_run("nnx")))
+    pytorch.export_run(folder / "run.pt", run["model"], run["optimizer"], like=folder / "run.pt")
+
+
+ARCHIVES = sorted(Path(__file__).with_name("stored").glob("*.tar.xz"))
+later = pytest.mark.parametrize("stored", ARCHIVES[1:], ids=lambda p: p.name, indirect=True)
 
 
 @pytest.fixture(
     scope="module",
-    params=sorted(Path(__file__).with_name("stored").glob("*.tar.xz")),
+    params=ARCHIVES,
     ids=lambda p: p.name,
 )
 def stored(request, tmp_path_factory):
@@ -129,6 +164,30 @@ def test_a_stored_export(stored, name):
 
 def test_a_stored_conversion(stored):
     assert_close(checkpoint.load_ema(stored / "converted"), EMA)
+
+
+@later
+@pytest.mark.parametrize("name", ["facts.pt", "facts.safetensors", "facts"])
+def test_stored_facts(stored, name):
+    weights = jax_ema.read(stored / name).ema()
+    np.testing.assert_equal(dict(weights), TIED)
+    assert (weights.framework, weights.count, weights.parameters) == ("pytorch", 7, ("embed",))
+    assert (weights.ties, weights.ordered) == ([["embed", "head"]], name != "facts")
+
+
+@later
+@pytest.mark.parametrize("name", ["adapter.safetensors", "peft"])
+def test_stored_folders_and_adapters(stored, name):
+    merged = pytorch.merge_adapter(jax_ema.read(stored / "pretrained").ema(), stored / name)
+    np.testing.assert_equal(dict(merged), {"a.weight": 3 - TABLE})
+
+
+@later
+def test_a_stored_run(stored):
+    model, optimizer = pytorch.resume(stored / "run.pt", chain("nnx"), new_run("nnx")["model"])
+    assert optimizer.step[...] == 2
+    run = stepped("nnx", {"model": model, "optimizer": optimizer})
+    assert_close(jax_ema.ema_params(run)["kernel"], 7.5)
 
 
 if __name__ == "__main__":

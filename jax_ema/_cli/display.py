@@ -73,6 +73,13 @@ def report(found: dict[str, Any]) -> None:
     for warning in found["warnings"]:
         rows += [("" if n else "warning", line) for n, line in enumerate(warning.split("\n"))]
     columns([*rows, ("next", found["next"])])
+    if found["chain"]:
+        for line in (
+            "",
+            "To go on in JAX, pass this to pytorch.resume:",
+            *found["chain"].split("\n"),
+        ):
+            say(line)
 
 
 def left_behind(parts: Sequence[Part], taken: list[str], has_more: bool) -> None:

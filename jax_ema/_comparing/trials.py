@@ -38,16 +38,16 @@ def list_trials(model: Any, module: str, events: list[Event]) -> Iterator[Trial]
                 f"{_layer(a)} and {_layer(b).removeprefix(scope + '.')} are swapped in the port.",
                 swapped,
             )
+    for name, table in model.named_buffers():
+        for base in _ROTARY_BASES if name.endswith(".inv_freq") else ():
+            text = f"The port's rotary base is {base:g}, and that of {_layer(name)} is not."
+            yield text, {name: table.new_tensor(base ** -(np.arange(len(table)) / len(table)))}
     sources = {event.module: event.source for event in events}
     groups = collections.defaultdict(list)
     for name in filter(names.__contains__, matrices):
         groups[sources.get(_layer(name), name)].append(name)
     for group in groups.values():
         yield from _reorder_outputs(model, group, weights)
-    for name, table in model.named_buffers():
-        for base in _ROTARY_BASES if name.endswith(".inv_freq") else ():
-            text = f"The port's rotary base is {base:g}, and that of {_layer(name)} is not."
-            yield text, {name: table.new_tensor(base ** -(np.arange(len(table)) / len(table)))}
 
 
 def _layer(name: str) -> str:

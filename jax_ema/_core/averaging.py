@@ -48,6 +48,7 @@ class Averaging:
 
         def stored(leaves: Leaves) -> Any:
             if self.offload and placement.has_host_memory(weights.values()):
+                placement.require_host_memory()
                 leaves = {path: placement.to_host(leaf) for path, leaf in leaves.items()}
             return paths.replace(tree, absent | leaves)
 

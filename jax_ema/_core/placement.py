@@ -10,6 +10,7 @@ from jax.sharding import AbstractMesh, NamedSharding, Sharding
 from jaxlib import xla_client
 
 HOST = "pinned_host"
+HOST_NEEDS = (0, 10, 2)  # Earlier versions of JAX lose an array's memory kind in a branch.
 
 
 def is_array(leaf: Any) -> bool:
@@ -55,6 +56,14 @@ def has_host_memory(leaves: Iterable[Any]) -> bool:
     return (
         getattr(chosen, "platform", chosen) or jax.default_backend()
     ) != "cpu" or compiles_for_tpu
+
+
+def require_host_memory() -> None:
+    if jax.__version_info__ < HOST_NEEDS:
+        raise ValueError(
+            f"On an accelerator, offload needs jax {'.'.join(map(str, HOST_NEEDS))} or later, and "
+            f"this is {jax.__version__}. Upgrade it, or omit offload."
+        )
 
 
 def to_host(array: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from jax_ema._formats import objects, zips
-from jax_ema._formats.unpickling import Global, Instance, unpickle
+from jax_ema._formats.unpickling import Global, Instance, Machine, unpickle
 from jax_ema._formats.views import view
 from jax_ema._storage import limits
 from jax_ema._storage.spans import Span
@@ -16,7 +16,7 @@ from jax_ema._weights import dtypes, tensors
 from jax_ema._weights.tensors import Tensor, Unreadable
 
 NOTE_FILE = "jax_ema.json"
-_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _STORAGE_TYPES = {cls: dtypes.BY_NAME[name] for name, cls in dtypes.STORAGE_CLASS.items()}
 _STORAGE_TYPES["UntypedStorage"] = np.dtype(np.uint8)
 
@@ -41,7 +41,9 @@ class _TypedStorage:
         return self.source.find_bytes(start, size)
 
 
-def read_zip(records: list[zips.Member]) -> tuple[Any, bytes | None]:
+def read_zip(
+    records: list[zips.Member], machine: type[Machine] = Machine
+) -> tuple[Any, bytes | None]:
     """The saved object, and this package's note if the archive has one."""
     members = {member.info.filename.partition("/")[2]: member for member in records}
     limits.require("data.pkl" in members, "it is a zip archive, but torch.save did not write it")
@@ -70,20 +72,25 @@ def read_zip(records: list[zips.Member]) -> tuple[Any, bytes | None]:
     file = records[0].archive
     pickled = file.holding(small("data.pkl") or b"")
     with pickled.open() as stream:
-        root = unpickle(pickled, stream, _makers(file), persistent)
+        root = unpickle(pickled, stream, _makers(file), persistent, machine)
     return objects.plain(root, file)[0], small(NOTE_FILE)
 
 
-def read_pickle(file: Span) -> tuple[Any, bool]:
+def read_pickle(file: Span, machine: type[Machine] = Machine) -> tuple[Any, bool]:
     """The saved object, and whether it held any of JAX's."""
     with file.open() as stream:
         root = unpickle(file, stream, _makers(file))
-        if type(root) is int and root == _LEGACY_MAGIC:
-            root = _read_legacy(file, stream, _makers(file))
+        if type(root) is int and root == LEGACY_MAGIC:
+            root = _read_legacy(file, stream, _makers(file), machine)
     return objects.plain(root, file)
 
 
-def _read_legacy(file: Span, stream: BinaryIO, makers: dict[str, Callable[..., Any]]) -> Any:
+def _read_legacy(
+    file: Span,
+    stream: BinaryIO,
+    makers: dict[str, Callable[..., Any]],
+    machine: type[Machine] = Machine,
+) -> Any:
     """After the magic number: a version, the platform, the object, storage keys, then the data."""
     storages: dict[str, _TypedStorage] = {}
 
@@ -97,7 +104,7 @@ def _read_legacy(file: Span, stream: BinaryIO, makers: dict[str, Callable[..., A
         width = _QUANTIZED_WIDTHS[kind.name] if dtype is None else dtype.itemsize
         return storages.setdefault(key, _TypedStorage(dtype, count * width))
 
-    _, _, root, keys = (unpickle(file, stream, makers, persistent) for _ in range(4))
+    _, _, root, keys = (unpickle(file, stream, makers, persistent, machine) for _ in range(4))
     at = stream.tell()
     for key in keys:
         limits.require(type(key) in (str, int), "a storage is malformed")

@@ -1,10 +1,11 @@
 """Writes the zip that `torch.load(weights_only=True)` reads, one tensor at a time."""
 
+import itertools
 import math
 import pickle
 import struct
 import zipfile
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, BinaryIO
 
 from jax_ema._formats import views
@@ -19,24 +20,26 @@ def write(stream: BinaryIO, root: Any, note: str) -> None:
     """The note goes in a record of its own, which PyTorch never opens."""
     storages: dict[Hashable, tuple[int, Tensor]] = {}
     pickled = pickle.PROTO + b"\2" + b"".join(_opcodes(root, storages)) + pickle.STOP
-    with zipfile.ZipFile(stream, "w") as archive:
+    data = tensors.stream(tensor for _, tensor in storages.values())
+    records = itertools.chain(
+        [("data.pkl", pickled), ("byteorder", b"little")],
+        ((f"data/{key}", next(data)) for key in range(len(storages))),
+        [("version", b"3\n"), (NOTE_FILE, note.encode())],
+    )
+    write_records(stream, records)
 
-        def add(name: str, data: bytes | memoryview) -> None:
+
+def write_records(stream: BinaryIO, records: Iterable[tuple[str, Any]]) -> None:
+    with zipfile.ZipFile(stream, "w") as archive:
+        for name, data in records:
             info = zipfile.ZipInfo(f"archive/{name}")
             large = len(data) >= 2**30
-            header = 30 + len(info.filename) + 4 + (20 if large else 0)
+            header = 30 + len(info.filename.encode()) + 4 + (20 if large else 0)
             padding = -(stream.tell() + header) % _ALIGNMENT
             info.extra = b"FB" + struct.pack("<H", padding) + bytes(padding)
             with archive.open(info, "w", force_zip64=large) as record:
                 record.write(data)
-
-        add("data.pkl", pickled)
-        add("byteorder", b"little")
-        records = tensors.stream(tensor for _, tensor in storages.values())
-        for key in range(len(storages)):
-            add(f"data/{key}", next(records))
-        add("version", b"3\n")
-        add(NOTE_FILE, note.encode())
+            del data  # Before the next is read.
 
 
 def _opcodes(node: Any, storages: dict[Hashable, tuple[int, Tensor]]) -> Iterator[bytes]:

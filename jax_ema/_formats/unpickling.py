@@ -45,13 +45,14 @@ def unpickle(
     stream: BinaryIO,
     makers: Mapping[str, Callable[..., Any]],
     persistent: Callable[[Any], Any] | None = None,
+    machine: "type[Machine] | None" = None,
 ) -> Any:
     """Reads one pickle from the stream over `span`.
 
     A call of a name in `makers` goes to that function, and any other gives a `Instance`. Long byte
     strings are left in the file, as `Span`s.
     """
-    return _Machine(span, stream, makers, persistent).run()
+    return (machine or Machine)(span, stream, makers, persistent).run()
 
 
 def _key(value: Any) -> Any:
@@ -64,7 +65,7 @@ def _key(value: Any) -> Any:
     return value
 
 
-class _Machine(pickle._Unpickler):
+class Machine(pickle._Unpickler):
     """The standard library's Python unpickler, less every opcode that calls or changes an object.
 
     The C unpickler is faster, but offers no way to count opcodes or to replace them.

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jax_ema._errors import CheckpointError, listing
@@ -17,7 +17,7 @@ _HOLDERS = (
 )
 OPTAX_FIELDS = {"count", "mu", "nu", "nu_max", "trace", "sum_of_squares", "v", "v_row", "v_col"}
 _OPTAX_MOMENT = re.compile(r"(?:.*?\.)??(mu|nu|nu_max|trace|sum_of_squares|v_row)\.(.+)")
-_STEP_KEYS = (
+STEP_KEYS = (
     *("global_step", "global_steps", "step", "steps", "num_steps", "train_steps", "iteration"),
     *("iter", "meta.iter", "timestamp.Timestamp.batch", "timestamp.batch"),
 )
@@ -36,6 +36,8 @@ _KINDS = (
     ("schedule-free", "weight_lr_power"),
     ("8-bit Adam", "state1 state2"),
     ("LAMB", "exp_avg trust_clip"),
+    ("AdaBelief", "exp_avg_var"),
+    ("Adan", "exp_avg_diff"),
     ("Adam", "exp_avg exp_avg_sq amsgrad"),
     ("RAdam", "exp_avg exp_avg_sq decoupled_weight_decay"),
     ("Adam", "exp_avg exp_avg_sq"),
@@ -64,6 +66,7 @@ class Group:
     kind: str | None
     settings: dict[str, Any]
     positions: range
+    location: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,12 +133,14 @@ def read(tree: Tree, location: str) -> Optimizer:
     keys: list[str] = []
     names: list[str] = []
     described = []
-    for group in groups:
+    for at, group in groups.items():
         own = list(map(str, group.pop("params", ())))
         names += map(str, group.pop("param_names", ()))
         marks = {field for key in own for field in state[key]}
         span = range(len(keys), len(keys) + len(own))
-        described.append(Group(_kind(marks, group), group, span))
+        described.append(
+            Group(_kind(marks, group), group, span, join(location, "param_groups", at))
+        )
         keys += own
     if not state.keys() <= set(keys):
         raise CheckpointError(
@@ -151,7 +156,7 @@ def read(tree: Tree, location: str) -> Optimizer:
     return Optimizer(location, [state[k] for k in keys], keys, names or None, counts, described)
 
 
-def _read_groups(tree: Tree, location: str) -> list[dict[str, Any]]:
+def _read_groups(tree: Tree, location: str) -> dict[str, dict[str, Any]]:
     """A flattened optimizer has a group under each parameter's name."""
     entries = tree.under(location)
     owners = {
@@ -169,15 +174,15 @@ def _read_groups(tree: Tree, location: str) -> list[dict[str, Any]]:
                 group[last(field)] = value
             elif isinstance(items := group.setdefault(last(field), {}), dict):
                 items[int(index)] = value
-    return [
-        {"params": () if owner.isdecimal() else (owner,)}
+    return {
+        owner: {"params": () if owner.isdecimal() else (owner,)}
         | {
             k: tuple(v[i] for i in sorted(v)) if isinstance(v, dict) else v
             for k, v in group.items()
             if v is not None
         }
         for owner, group in sorted(groups.items(), key=lambda g: g[0].zfill(9) * g[0].isdecimal())
-    ]
+    }
 
 
 def _read_optax(tree: Tree, location: str) -> Optimizer:
@@ -203,35 +208,39 @@ def _read_optax(tree: Tree, location: str) -> Optimizer:
 def _kind(fields: set[str], settings: Mapping[str, Any]) -> str | None:
     marks = fields | {key for key, value in settings.items() if key != "use_muon" or value}
     kind = next((kind for kind, needed in _KINDS if marks.issuperset(needed.split())), None)
-    return "AdamW" if kind == "Adam" and settings.get("decoupled_weight_decay") else kind
+    if kind == "Muon" and "exp_avg_sq" in fields:  # One optimizer, with a group for the rest.
+        return "AdamW"
+    is_decoupled = settings.get("decoupled_weight_decay") or "use_muon" in settings
+    return "AdamW" if kind == "Adam" and is_decoupled else kind
 
 
-def choose(tree: Tree, location: str | None, weights: Mapping[str, Tensor]) -> Optimizer:
-    """The optimizer at a location, or else the only one that fits the weights."""
+def includes_muon(found: list[Optimizer]) -> bool:
+    """Muon trains only matrices, so an optimizer beside it is the same model's."""
+    return any(group.kind == "Muon" for optimizer in found for group in optimizer.groups)
+
+
+def choose(
+    tree: Tree, wanted: str | Sequence[str] | None, weights: Mapping[str, Tensor], remedy: str
+) -> list[Optimizer]:
+    """The optimizers at some locations, or else the only one that fits the weights."""
     present = locations(tree)
-    found = [read(tree, at) for at in present if location is None or parse(location) == at]
-    if len(found) > 1:
+    if not present:
+        raise CheckpointError(f"{tree.path} holds no optimizer. {remedy}")
+    given = [parse(at) for at in ([wanted] if isinstance(wanted, str) else wanted or ())]
+    found = [read(tree, at) for at in dict.fromkeys(given) or present if at in present]
+    if len(found) > 1 and not given:
         shapes = {None, *(tensor.shape for tensor in weights.values())}
         found = [optimizer for optimizer in found if set(optimizer.shapes()) <= shapes]
-    if not present:
+    if len(found) != (len(given) or (2 if len(found) == 2 and includes_muon(found) else 1)):
         raise CheckpointError(
-            f"{tree.path} holds no optimizer. Pass optimizer=False to start a new one."
+            f"{tree.path} has no single optimizer for this model. {remedy}"
+            + listing("optimizers", present)
         )
-    if len(found) != 1:
-        raise CheckpointError(
-            f"{tree.path} has no single optimizer for this model. Pass optimizer= its location, or "
-            f"optimizer=False to start a new one.{listing('optimizers', present)}"
-        )
-    return found[0]
+    return found
 
 
 def run_step(tree: Tree) -> int | None:
     """The step that the training script saved: at the top, or else beside an optimizer."""
     above = [at for state in locations(tree) for at in (parent(parent(state)), parent(state))]
-    counts = (tree.count(at, key) for at in ("", "state", *above) for key in _STEP_KEYS)
+    counts = (tree.count(at, key) for at in ("", "state", *above) for key in STEP_KEYS)
     return next((count for count in counts if count is not None), None)
-
-
-def scheduler_step(tree: Tree) -> int | None:
-    counts = {tree.count(key) for key in tree.entries if last(key) == "last_epoch"}
-    return counts.pop() if len(counts) == 1 else None

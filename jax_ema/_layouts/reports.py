@@ -8,7 +8,7 @@ from typing import Any
 
 from jax_ema._errors import CheckpointError, listing
 from jax_ema._formats import members
-from jax_ema._layouts import optimizers, review, values, words
+from jax_ema._layouts import chains, optimizers, review, values, words
 from jax_ema._layouts.copies import Copies, Place
 from jax_ema._layouts.families import FAMILIES
 from jax_ema._layouts.names import NamesNeeded
@@ -41,6 +41,11 @@ def make(tree: Tree, layout: str, pairs: Mapping[str, Pair]) -> dict[str, Any]:
     warnings += file_doubts(tree, has_average)
     if beside := [] if has_average else averages_beside(tree):
         warnings.append(f"by its name, an average lies beside it: {', '.join(beside)}.")
+    found = read_optimizers(tree.whole)
+    # Any other two optimizers are two models', and no one chain.
+    stepping = found if len(found) == 1 or optimizers.includes_muon(found) else []
+    weights = next(iter(pairs.values())).copies.model.tensors if stepping else {}
+    averages = (pair.copies.settings for pair in pairs.values() if pair.copies.ema)
     return {
         "path": str(tree.path),
         "container": tree.contents.container,
@@ -48,7 +53,8 @@ def make(tree: Tree, layout: str, pairs: Mapping[str, Pair]) -> dict[str, Any]:
         "names": [name for name, pair in pairs.items() if pair.copies.ema],
         "copies": copies,
         "preset": preset and f"jax_ema.presets.{preset}",
-        "optimizers": list(map(_describe, read_optimizers(tree.whole))),
+        "optimizers": list(map(_describe, found)),
+        "chain": chains.write(stepping, weights, preset, next(averages, None)),
         "components": tree.whole.contents.components,
         "is_tentative": any(pair.copies.tentative for pair in pairs.values()),
         "warnings": warnings,

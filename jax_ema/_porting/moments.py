@@ -1,107 +1,179 @@
-"""Moves a PyTorch optimizer's state for each parameter into an Optax state."""
+"""Pairs what a PyTorch optimizer keeps for each parameter with the leaves of an Optax state."""
 
+import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import optax
 
 from jax_ema._core import paths, placement
 from jax_ema._core import state as states
 from jax_ema._core.paths import Path
 from jax_ema._errors import CheckpointError, listing
-from jax_ema._layers import moving
+from jax_ema._layers import kinds
 from jax_ema._layers.plan import Plan
+from jax_ema._layers.slots import Step
 from jax_ema._layers.units import Unit, several
-from jax_ema._porting import loading
-from jax_ema._weights.tensors import Tensor, Tensors
+from jax_ema._layouts.counterparts import COUNTERPARTS, Moment
+from jax_ema._layouts.optimizers import Group
+from jax_ema._porting.runs import Parameter, Run
+from jax_ema._weights.tensors import Tensor, apply
 
-# Optax's state and field for each tensor that a PyTorch optimizer keeps for a parameter.
-_MOMENTS = {
-    (optax.ScaleByAdamState, "mu"): "exp_avg",
-    (optax.ScaleByAdamState, "nu"): "exp_avg_sq",
-    (optax.TraceState, "trace"): "momentum_buffer",
+_FIELDS = {
+    (state, moment.optax[-1])
+    for counterpart in COUNTERPARTS.values()
+    for moment in counterpart.moments
+    for state in moment.optax[:-1]
 }
+_STATES = {state for state, _ in _FIELDS}
+Fields = dict[tuple[str, str], Path]  # For one parameter: the path of each class's field.
+
+
+def list_states(state: Any) -> dict[Path, Any]:
+    """The parts of an Optax state that keep moments."""
+    nodes = paths.named(state, lambda node: type(node).__name__ in _STATES)
+    return {path: node for path, node in nodes.items() if type(node).__name__ in _STATES}
+
+
+def list_fields(state: Any) -> tuple[dict[Path, Fields], list[Path]]:
+    """Each parameter's moments by its key, and the arrays that are no known moment."""
+    found: dict[Path, Fields] = collections.defaultdict(dict)
+    known = list_states(state)
+    for place, node in known.items():
+        for pair in _FIELDS & {(type(node).__name__, field) for field in node._fields}:
+            for key in paths.named(getattr(node, pair[1])):
+                found[key][pair] = (*place, pair[1], *key)
+    ours = {*known, *states.find(state)}
+    shaped = (p for p, x in paths.named(state).items() if placement.is_array(x) and x.shape)
+    return found, [p for p in shaped if "acc_grads" not in p and paths.ancestor(p, ours) is None]
 
 
 @dataclasses.dataclass(frozen=True)
-class Bridge:
-    """From a checkpoint's names to the parameters that Optax trains.
+class Crossing:
+    """The parameters that share a step of the plan, and how their state crosses.
 
     Attributes:
-        plan: Between the model and `weights`.
-        weights: The trained weights, under the plan's names.
-        names: The plan's name for each of the checkpoint's.
-        keys: For each trained leaf of the model, its key among the parameters.
+        places: For each moment, its path in the Optax state for each of the step's leaves.
+        scale: The factor that the conversion folds into the weights.
+        follows_rate: Optax applies the learning rate before its momentum, as `rmsprop` does.
     """
 
-    plan: Plan
-    weights: Mapping[str, Tensor]
-    names: dict[str, str]
-    keys: dict[Path, Path]
+    step: Step
+    kind: str
+    parameters: dict[str, Parameter]
+    places: dict[Moment, dict[Path, Path]]
+    scale: float
+    follows_rate: bool
 
-    def trains(self, unit: Unit) -> bool:
-        return any(leaf.key in self.keys for leaf in unit.leaves)
-
-    def trainable(self) -> set[str]:
-        planned = {slot.name for unit, slot in self.plan.slots() if self.trains(unit)}
-        return {name for name, ours in self.names.items() if ours in planned}
-
-    def carry(self, tensors: Mapping[str, Tensor]) -> dict[Path, Tensor]:
-        leaves = moving.to_leaves(self.plan, tensors)
-        return {self.keys[key]: tensor for key, tensor in leaves.items() if key in self.keys}
+    def find_factor(self, moment: Moment, rate: float) -> float:
+        """From PyTorch's value to Optax's."""
+        if moment.degree == 0 and self.follows_rate:
+            return -rate * self.scale
+        return float(self.scale**-moment.degree)
 
 
-def fill(state: Any, slots: dict[str, Tensors], bridge: Bridge) -> Any:
-    """The Optax state with PyTorch's tensors, which `slots` has by parameter."""
-    slots, wanted = {bridge.names[name]: slot for name, slot in slots.items()}, fields(state)
-    _require_counterparts(wanted, slots, bridge)
-    old, new = paths.named(state), {}
-    for field, places in wanted.items():
-        for key, tensor in bridge.carry(_state_dict(field, slots, bridge)).items():
-            for path in filter(old.__contains__, ((*place, *key) for place in places)):
-                new[path] = loading.load_leaf(path, tensor, old[path])
-    return paths.replace(state, new)
-
-
-def fields(state: Any) -> dict[str, list[Path]]:
-    """Where the Optax state wants each of PyTorch's tensors."""
-    known = (*(cls for cls, _ in _MOMENTS), states.WeightEmaState)
-    found: dict[str, list[Path]] = {}
-    for path, node in paths.named(state, lambda node: isinstance(node, known)).items():
-        for (cls, field), torch in _MOMENTS.items():
-            if isinstance(node, cls):
-                found.setdefault(torch, []).append((*path, field))
-        if placement.is_array(node) and node.shape and "acc_grads" not in path:
-            found.setdefault(paths.show(path[:3]), [])
-    return found
-
-
-def _require_counterparts(
-    fields: Mapping[str, Any], slots: dict[str, Tensors], bridge: Bridge
-) -> None:
-    kept = {field for slot in slots.values() for field in slot}
-    if kept != set(fields) and (kept or set(fields) - set(_MOMENTS.values())):
-        raise CheckpointError(
-            f"The file's optimizer keeps {sorted(kept)}, but tx keeps {sorted(fields)}. Only Adam, "
-            "AdamW and SGD with momentum carry over: pass the same kind as tx, or optimizer=False."
-        )
-    norms = bridge.plan.norms
-    merged = [
-        slot.name
-        for unit, slot in bridge.plan.slots()
-        if bridge.trains(unit)
-        and any(name in slots for name in (slot.name, *norms.get(slot.name, ())))
-        and (slot.name in norms or not _only_rearranges(unit))
-    ]
+def pair_up(
+    run: Run,
+    parameters: Mapping[str, Parameter],
+    state: Any,
+    keys: Mapping[Path, Path],
+    remedy: str,
+) -> list[Crossing]:
+    """Refuses an optimizer that has no counterpart, and a state that is not that counterpart."""
+    (fields, strays), found, merged = list_fields(state), [], []
+    for step in run.plan.steps:
+        names = [n for s in step.slots for n in (s.name, *run.plan.norms.get(s.name, ()))]
+        own = {name: parameters[name] for name in names if name in parameters}
+        if (
+            not own
+            or any(leaf.key not in keys for leaf in step.unit.leaves)
+            or not step.unit.leaves
+        ):
+            continue
+        held = [fields.get(keys[leaf.key], {}) for leaf in step.unit.leaves]
+        is_stepped = any(parameter.slot for parameter in own.values())
+        if fields and not any(held):  # It is frozen in JAX.
+            continue
+        kind = _settle_kind(run, own, held[0].keys(), strays, remedy)
+        if kind is None:
+            continue
+        link = step.unit.link
+        scale = link.scale if isinstance(link, kinds.Spelled) else 1
+        if (
+            is_stepped
+            and scale == 1
+            and not (_only_rearranges(step.unit) and run.plan.norms.keys().isdisjoint(names))
+        ):
+            merged += list(own)
+        places = {
+            moment: {
+                leaf.key: path
+                for leaf, of in zip(step.unit.leaves, held, strict=True)
+                if (path := _find(moment, of))
+            }
+            for moment in COUNTERPARTS[kind].moments
+        }
+        places = {moment: where for moment, where in places.items() if where}
+        found.append(Crossing(step, kind, own, places, scale, _follows_rate(held[0])))
     if merged:
         raise CheckpointError(
             "Flax stores these parameters in another form, so their optimizer state has no "
-            f"counterpart. Pass optimizer=False to start a new one.{listing('names', merged)}"
+            f"counterpart. {remedy}{listing('names', merged)}"
         )
+    return found
+
+
+def _find(moment: Moment, fields: Fields) -> Path | None:
+    pairs = ((state, moment.optax[-1]) for state in moment.optax[:-1])
+    return next((fields[pair] for pair in pairs if pair in fields), None)
+
+
+def _settle_kind(
+    run: Run, own: Mapping[str, Parameter], held: Collection[Any], strays: list[Path], remedy: str
+) -> str | None:
+    """None for an optimizer that has yet to take a step, and so does not show its kind."""
+    name, parameter = max(own.items(), key=lambda item: len(item[1].slot))
+    group, kept = parameter.group, set(parameter.slot)
+    if group.kind is None and not kept and not strays:
+        return None
+    moments = COUNTERPARTS[group.kind].moments if group.kind in COUNTERPARTS else None
+    if moments is None or not kept <= {moment.torch for moment in moments}:
+        title = group.kind if moments is None and group.kind else "of an unknown kind"
+        raise CheckpointError(
+            f"The file's optimizer is {title}, and keeps {sorted(kept)}. Only these cross: "
+            f"{', '.join(COUNTERPARTS)}. {remedy}"
+        )
+    for kind in _list_kinds(group):
+        used = [m for m in COUNTERPARTS[kind].moments if m.torch in kept or not kept]
+        pairs = [{(state, m.optax[-1]) for state in m.optax[:-1]} for m in used]
+        is_complete = not kept or all(not own.isdisjoint(held) for own in pairs)
+        if is_complete and not strays and set(held) <= set().union(*pairs):
+            if len(_list_kinds(group)) > 1:
+                run.doubts.append(f"The file's optimizer is SGD or Muon. Assumed {kind}, as in tx.")
+            return kind
+    ours = sorted(
+        {f"{state}.{field}" for state, field in held} | {paths.show(p[:3]) for p in strays}
+    )
+    raise CheckpointError(
+        f"The file's optimizer is {group.kind}, and keeps {sorted(kept)} for {name}, but tx keeps "
+        f"{ours}. `jax-ema inspect` prints the chain that matches. {remedy}"
+    )
+
+
+def _list_kinds(group: Group) -> list[str]:
+    """A script's own Muon may have nothing but SGD's momentum, less its dampening."""
+    is_bare = group.kind == "SGD" and "dampening" not in group.settings
+    return [group.kind or "", *["Muon"] * is_bare]
+
+
+def _follows_rate(fields: Fields) -> bool:
+    """Whether another link stands between RMSprop's division and its momentum."""
+    links = {field: path[: path.index(field)][-1:] for (_, field), path in fields.items()}
+    numbers = ["".join(links.get(field, ())) for field in ("nu", "trace")]
+    return all(map(str.isdecimal, numbers)) and int(numbers[1]) - int(numbers[0]) > 1
 
 
 def _only_rearranges(unit: Unit) -> bool:
@@ -111,17 +183,79 @@ def _only_rearranges(unit: Unit) -> bool:
     if size * unit.depth != sum(math.prod(leaf.value.shape) for leaf in unit.leaves):
         return False
     probes = (np.broadcast_to(np.float32(3), blank.shape) for blank in unit.torch_blanks)
-    return all((np.asarray(value) == 3).all() for value in several(unit.link.to_flax(*probes)))
+    values = map(np.asarray, several(unit.link.to_flax(*probes)))
+    return all(value.min(initial=3) == value.max(initial=3) for value in values)
 
 
-def _state_dict(field: str, slots: dict[str, Tensors], bridge: Bridge) -> Tensors:
-    """One moment as a state dict. A parameter that was never updated has zeros."""
-    found, weights = {name: slot[field] for name, slot in slots.items()}, bridge.weights
-    found |= {b: found[a] for a, b in bridge.plan.ties if a in found and b not in found}
-    tied = {weights[name].identity: tensor for name, tensor in found.items() if name in weights}
-    return {
-        name: found.get(name)
-        or tied.get(t.identity)
-        or Tensor(t.dtype, t.shape, functools.partial(np.zeros, t.shape, t.dtype), t.identity)
-        for name, t in weights.items()
-    }
+def plan_moments(run: Run, crossings: list[Crossing]) -> Plan:
+    """The plan for moments, which no scale is folded into and which may be dropped with a bias."""
+    steps = []
+    for crossing in crossings:
+        step, link = crossing.step, crossing.step.unit.link
+        if crossing.scale != 1:
+            link = dataclasses.replace(link, to_flax=np.transpose, to_torch=np.transpose)
+        steps.append(dataclasses.replace(step, unit=dataclasses.replace(step.unit, link=link)))
+    return dataclasses.replace(
+        run.plan, steps=steps, ties=[], zeros=dict.fromkeys(run.plan.zeros, True)
+    )
+
+
+def list_moments(crossings: list[Crossing]) -> dict[Moment, list[Crossing]]:
+    found = collections.defaultdict(list)
+    for crossing in crossings:
+        for moment in crossing.places:
+            found[moment].append(crossing)
+    return found
+
+
+def import_moments(run: Run, crossings: list[Crossing]) -> Iterator[tuple[Path, Tensor]]:
+    """Leaves of the Optax state. A parameter that was never updated has zeros."""
+    for moment, own in list_moments(crossings).items():
+        tensors = {}
+        for crossing in own:
+            for name in (s.name for s in crossing.step.slots if s.name in run.weights):
+                parameter, like = crossing.parameters.get(name), run.weights[name]
+                if parameter is None or moment.torch not in parameter.slot:
+                    zeros = functools.partial(np.zeros, like.shape, like.dtype)
+                    tensors[name] = Tensor(like.dtype, like.shape, zeros)
+                else:
+                    factor = crossing.find_factor(moment, parameter.group.settings.get("lr", 1))
+                    tensors[name] = _multiply(parameter.slot[moment.torch], factor)
+        carried = run.carry(tensors, plan_moments(run, own))
+        yield from ((path, carried[key]) for c in own for key, path in c.places[moment].items())
+
+
+def _multiply(tensor: Tensor, factor: float) -> Tensor:
+    return tensor if factor == 1 else apply(lambda x: x * x.dtype.type(factor), tensor)
+
+
+def export_moments(
+    run: Run, crossings: list[Crossing], state: Any, rates: Mapping[str, float]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The file's tensors, each with its new value. `rates` are the groups', by location."""
+    leaves = paths.named(state)
+    for moment, own in list_moments(crossings).items():
+        values = {key: leaves[path] for c in own for key, path in c.places[moment].items()}
+        tensors = run.carry_back(values, plan_moments(run, own))
+        for crossing in own:
+            for name, parameter in crossing.parameters.items():
+                if (old := parameter.slot.get(moment.torch)) is not None:
+                    rate = rates.get(
+                        parameter.group.location, parameter.group.settings.get("lr", 1)
+                    )
+                    yield old, _divide(tensors[name], crossing.find_factor(moment, rate), old)
+                elif tensors[name].load().any():
+                    run.doubts.append(
+                        f"like has no optimizer state for {name}, so JAX's is left behind."
+                    )
+
+
+def _divide(tensor: Tensor, factor: float, old: Tensor) -> Tensor:
+    """Where nothing has changed, the old value comes back, and not one that was rounded twice."""
+
+    def load() -> np.ndarray:
+        value = tensor.load()
+        is_old = _multiply(old, factor).load() == value
+        return np.where(is_old, old.load(), value / value.dtype.type(factor or math.inf))
+
+    return tensor if factor == 1 else Tensor(old.dtype, old.shape, load)

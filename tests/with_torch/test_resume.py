@@ -1,6 +1,7 @@
 """A run that moves from PyTorch to JAX halfway equals one that stays."""
 
 import copy
+import functools
 import warnings
 
 import flax.linen as linen
@@ -164,8 +165,8 @@ def saved_after_a_step(path, model, parameters, optimizer=torch.optim.Adam):
 
 
 def test_an_optimizer_over_one_of_two_like_layers_is_refused(tmp_path):
-    model = TorchNet()
-    path = saved_after_a_step(tmp_path / "run.pt", model, model.b.parameters())
+    model, adam = TorchNet(), functools.partial(torch.optim.Adam, lr=0.0097)
+    path = saved_after_a_step(tmp_path / "run.pt", model, model.b.parameters(), adam)
     with pytest.raises(CheckpointError, match="more than one order"):
         pytorch.resume(path, tx_for("adam"), NnxNet())
     _, opt = pytorch.resume(path, tx_for("adam"), NnxNet(), param_names=["b.weight", "b.bias"])
@@ -192,3 +193,153 @@ def test_a_file_without_an_optimizer_needs_leave_to_start_one(tmp_path):
         pytorch.resume(tmp_path / "run.pt", tx_for("adam"), NnxNet())
     _, opt = pytorch.resume(tmp_path / "run.pt", tx_for("adam"), NnxNet(), optimizer=False)
     assert (opt.opt_state[0][0].count[...], opt.opt_state[1].count[...]) == (0, 7)
+
+
+def adam(*links):
+    return optax.chain(optax.adam(1e-3), *links, jax_ema.ema(0.9))
+
+
+def test_names_that_fit_two_parts_of_the_model_are_refused(tmp_path):
+    model = nn.ModuleDict(
+        {"proj": nn.Linear(2, 2), "adapter": nn.ModuleDict({"proj": nn.Linear(2, 2)})}
+    )
+    path = saved_after_a_step(tmp_path / "run.pt", model, model.adapter.named_parameters())
+    layer = functools.partial(nnx.Linear, 2, 2, rngs=nnx.Rngs(0))
+    like = nnx.Dict(proj=layer(), adapter=nnx.Dict(proj=layer()))
+    with pytest.raises(CheckpointError, match=r"(?s)param_names.*adapter\.proj\.weight"):
+        pytorch.resume(path, adam(), like)
+    _, opt = pytorch.resume(
+        path, adam(), like, param_names=["adapter.proj.weight", "adapter.proj.bias"]
+    )
+    mu = opt.opt_state[0][0].mu
+    assert (mu["proj"]["bias"][0], mu["adapter"]["proj"]["bias"][0]) == pytest.approx((0, 0.1))
+
+
+@pytest.mark.parametrize(("every", "key"), [(32, "model_ema"), (1, "ema"), (48, "ema")])
+def test_sgd_takes_no_step_from_a_counter_of_something_else(tmp_path, every, key):
+    model = TorchNet()
+    average, opt = AveragedModel(model), torch.optim.SGD(model.named_parameters(), 0.01, 0.9)
+    schedule = torch.optim.lr_scheduler.StepLR(opt, 30)
+    for step in range(96):
+        model(torch.tensor(X)).sum().mul(1e-3).backward()
+        opt.step()
+        average.update_parameters(model) if step % every == 0 else None
+        schedule.step() if step % 48 == 47 else None
+    parts = {"model": model, key: average, "optimizer": opt, "lr_scheduler": schedule}
+    torch.save(
+        {k: v.state_dict() for k, v in parts.items()} | {"epoch": 1}, path := tmp_path / "run.pt"
+    )
+    tx = optax.chain(optax.sgd(lambda step: 0.01, 0.9), jax_ema.ema(0.9))
+    with pytest.raises(CheckpointError, match="step="):
+        pytorch.resume(path, tx, NnxNet())
+    assert pytorch.resume(path, tx, NnxNet(), step=96)[1].opt_state[0][1].count[...] == 96
+    steady = optax.chain(optax.sgd(0.01, 0.9), jax_ema.ema(0.9))
+    assert pytorch.resume(path, steady, NnxNet())[1].step[...] == 0
+
+
+def test_a_new_optimizer_keeps_the_schedules_step(tmp_path):
+    torch_run(tmp_path / "run.pt")
+    _, opt = pytorch.resume(
+        tmp_path / "run.pt", tx_for("adam"), NnxNet(), optimizer=False, step=5000
+    )
+    assert [link.count[...] for link in opt.opt_state[0]] == [0, 5000]
+
+
+@pytest.mark.parametrize(
+    ("make", "tx", "words"),
+    [
+        (torch.optim.Adam, optax.adamax(1e-3), "is Adam, but tx is Adamax"),
+        (torch.optim.Adamax, optax.adam(2e-3), "is Adamax, but tx is Adam"),
+        (
+            lambda ps: torch.optim.Muon([p for p in ps if p[1].ndim == 2]),
+            optax.sgd(1e-3, 0.95),
+            "is Muon",
+        ),
+        (torch.optim.Adam, optax.sgd(1e-3), "is Adam"),
+        (torch.optim.SGD, optax.adam(1e-3), "is SGD"),
+        (torch.optim.Adam, optax.adabelief(1e-3), "is Adam"),
+        *(
+            (getattr(torch.optim, k), optax.adam(1e-3), f"is {k}")
+            for k in ("RAdam", "NAdam", "Adadelta")
+        ),
+    ],
+)
+def test_another_kind_is_refused_by_name(tmp_path, make, tx, words):
+    model = TorchNet()
+    path = saved_after_a_step(tmp_path / "run.pt", model, model.named_parameters(), make)
+    with pytest.raises(CheckpointError, match=words):
+        pytorch.resume(path, optax.chain(tx, jax_ema.ema(0.9)), NnxNet(), step=1)
+
+
+@pytest.mark.parametrize(
+    ("make", "tx", "words"),
+    [
+        (torch.optim.AdamW, optax.adamw(1e-3), "weight decay is 0.01 in the file and 0.0001 in tx"),
+        (torch.optim.AdamW, optax.adamw(3e-4, weight_decay=0.01), "0.001 in the file and 0.0003"),
+        (
+            torch.optim.Adam,
+            optax.adam(1e-3, b2=0.95),
+            r"\(0.9, 0.999\) in the file and \(0.9, 0.95\)",
+        ),
+        (torch.optim.Adam, optax.adam(1e-3, eps=1e-6), "eps is 1e-08"),
+        (
+            functools.partial(torch.optim.Adam, weight_decay=0.1),
+            optax.adamw(1e-3, weight_decay=0.1),
+            "through the gradient",
+        ),
+        (torch.optim.RMSprop, optax.rmsprop(0.01), "alpha is 0.99 in the file and 0.9 in tx"),
+        (torch.optim.RMSprop, optax.rmsprop(0.01, 0.99), "under the square root"),
+        (torch.optim.Adagrad, optax.adagrad(0.01), "under the square root"),
+        (functools.partial(torch.optim.SGD, momentum=0.9), optax.sgd(1e-3, 0.8), "momentum is 0.9"),
+    ],
+)
+def test_other_settings_than_the_files_warn(tmp_path, make, tx, words):
+    model = TorchNet()
+    path = saved_after_a_step(tmp_path / "run.pt", model, model.named_parameters(), make)
+    tx = optax.chain(optax.clip_by_global_norm(0.1), tx, jax_ema.ema(0.9))
+    with pytest.warns(jax_ema.EmaWarning, match=words):
+        pytorch.resume(path, tx, NnxNet(), step=1)
+
+
+def test_timms_order_has_the_vectors_first(tmp_path):
+    model = TorchNet()
+    groups = GROUPS["matrices first"](model)[::-1]
+    del groups[0]["params"][0]  # It leaves out what is frozen.
+    opt = torch.optim.Adam(groups)
+    model(torch.tensor(X)).square().sum().backward()
+    opt.step()
+    weights = model.state_dict()
+    torch.save(
+        {"state_dict": weights, "state_dict_ema": weights, "optimizer": opt.state_dict()},
+        tmp_path / "run.pt",
+    )
+    with pytest.warns(jax_ema.EmaWarning, match="within each group"):
+        mu = pytorch.resume(tmp_path / "run.pt", adam(), NnxNet())[1].opt_state[0][0].mu
+    for name in "abc":
+        np.testing.assert_allclose(
+            mu[name]["kernel"][...].T, 0.1 * getattr(model, name).weight.grad, 1e-6
+        )
+        np.testing.assert_allclose(
+            mu[name]["bias"][...], 0.1 * getattr(model, name).bias.grad, 1e-6
+        )
+
+
+def test_a_flattened_optimizer_in_a_distributed_checkpoint(tmp_path):
+    from torch.distributed import checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
+
+    model = TorchNet()
+    opt = torch.optim.Adam(GROUPS["trainable"](model))
+    model(torch.tensor(X)).square().sum().backward()
+    opt.step()
+    flat = get_optimizer_state_dict(
+        model, opt, options=StateDictOptions(flatten_optimizer_state_dict=True)
+    )
+    dcp.save(
+        {"model": model.state_dict(), "optimizer": flat},
+        checkpoint_id=tmp_path / "run",
+        no_dist=True,
+    )
+    state = pytorch.resume(tmp_path / "run", optax.adam(1e-3), NnxNet())[1].opt_state[0]
+    np.testing.assert_allclose(state.mu["b"]["kernel"][...].T, 0.1 * model.b.weight.grad, 1e-6)
+    assert state.count[...] == 1

@@ -1,0 +1,83 @@
+"""Moves a PyTorch checkpoint's counters and learning rates on to a later step."""
+
+import math
+import re
+from collections.abc import Callable
+
+from jax_ema._layouts import chains, optimizers, schedulers, words
+from jax_ema._layouts.optimizers import Group, Optimizer
+from jax_ema._layouts.pairing import Pair
+from jax_ema._layouts.tree import Tree, join, last, parent
+
+Numbers = dict[str, float]
+# Lightning's progress, and batch norm's own count, where they have kept pace with the steps.
+_PACED = re.compile(
+    r"num_batches_tracked$|^loops\.fit_loop\.epoch_loop\.(state_dict\._batches_that_stepped"
+    r"|(batch_progress|scheduler_progress|.*optim_progress\.optimizer\.\w+)\.total\.\w+"
+    r"|manual_optimization\.optim_step_progress\.total\.\w+)$"
+)
+_EPOCHS = re.compile(r"(^|\.)(epoch|start_epoch|cur_nimg)$")
+
+
+def advance_steps(tree: Tree, found: list[Optimizer], then: int | None, now: int) -> Numbers:
+    """`then` is the step of the file, if that is known."""
+    steps = (join(o.location, "state", key, "step") for o in found for key in o.keys)
+    numbers: Numbers = {name: now for name in steps if name in tree.entries}
+    above = [at for o in found for at in (parent(parent(o.location)), parent(o.location))]
+    own = [join(at, key) for at in ("", "state", *above) for key in optimizers.STEP_KEYS]
+    for name in (*own, *filter(_PACED.search, tree.entries)) if then is not None else ():
+        # A script may save the number of its last step, counted from 0.
+        if (count := tree.count(name)) is not None and then is not None and count - then in (-1, 0):
+            numbers[name] = now + count - then
+    return numbers
+
+
+def advance_average(pair: Pair, count: int, now: int) -> Numbers:
+    """The average's own counter, which lies in it or beside it."""
+    copies = pair.copies
+    assert copies.ema is not None
+    tree, at, stride = copies.ema.tree, copies.ema.location, chains.find_stride(copies.settings)
+    homes = (at, parent(at), parent(parent(at)), "averaging_state", "ema_state_dict")
+    for name in (join(home, key) for home in homes for key in words.COUNTERS):
+        if copies.count is not None and tree.count(name) == copies.count:
+            # AveragedModel counts its updates, and not the steps between them.
+            return {name: -(-now // stride) if last(name) == "n_averaged" and stride > 1 else count}
+    return {}
+
+
+def advance_schedulers(
+    tree: Tree,
+    found: list[Optimizer],
+    then: int | None,
+    now: int,
+    measure_rate: Callable[[Group], float],
+) -> tuple[Numbers, list[str]]:
+    """The new entries, and what could not be moved on. Only a scheduler that counts steps can."""
+    numbers: Numbers = {}
+    stuck = []
+    for at in schedulers.locate(tree) if now != then else ():
+        rates = schedulers.read_list(tree, join(at, "_last_lr"))
+        owners = [o for o in found if [g.settings.get("lr") for g in o.groups] == rates]
+        if then is None or schedulers.count_calls(tree, at) != then or tree.has(at, "patience"):
+            stuck += [f"{at} and its rate: it is not known to count steps"] * bool(
+                owners or not rates
+            )
+            continue
+        for optimizer in owners:
+            changes = [
+                schedulers.find_settings(tree, at, group, number, now)
+                or {"lr": measure_rate(group)}
+                for number, group in enumerate(optimizer.groups)
+            ]
+            if any(math.isnan(own["lr"]) for own in changes):
+                stuck.append(f"the rate of {at}: the file lacks its formula, and no tx= gave it")
+                changes = [{"lr": rate} for rate in rates]
+            for group, own in zip(optimizer.groups, changes, strict=True):
+                numbers |= {join(group.location, key): value for key, value in own.items()}
+            numbers = (
+                schedulers.find_counters(tree, at, now, [own["lr"] for own in changes]) | numbers
+            )
+        stuck += [f"{at}: it is no scheduler of this optimizer"] * (not owners)
+    epochs = (name for name in tree.entries if _EPOCHS.search(name) and name.count(".") < 2)
+    stuck += [f"{name}: JAX counts only steps" for name in epochs if now != then]
+    return numbers, stuck
