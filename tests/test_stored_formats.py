@@ -171,7 +171,7 @@ def test_a_stored_conversion(stored):
 def test_stored_facts(stored, name):
     weights = jax_ema.read(stored / name).ema()
     np.testing.assert_equal(dict(weights), TIED)
-    assert (weights.framework, weights.count, weights.parameters) == ("pytorch", 7, ("embed",))
+    assert (weights.framework, weights.count, weights.parameters) == (None, 7, ("embed",))
     assert (weights.ties, weights.ordered) == ([["embed", "head"]], name != "facts")
 
 

@@ -93,6 +93,12 @@ def sharding_of(leaf: Any) -> Sharding | None:
     return sharding
 
 
+def describe(leaf: Any) -> jax.ShapeDtypeStruct:
+    """All that `place_like` needs of a leaf, without its memory."""
+    sharding = leaf.sharding if on_host(leaf) else sharding_of(leaf)
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+
 def replicated(leaves: Iterable[Any]) -> Sharding | None:
     """A sharding that puts a whole copy on every device of the leaves, if they agree on those."""
     shardings = [s for s in map(sharding_of, leaves) if s is not None]

@@ -30,7 +30,8 @@ class Checkpoint:
     def __init__(self, tree: Tree, layout: str, pairs: dict[str, Pair]) -> None:
         self._tree, self._pairs = tree, pairs
         self.path, self.layout = tree.path, layout
-        self.framework = facts.framework_of(next(iter(pairs.values())).copies.model) or "pytorch"
+        known = facts.framework_of(next(iter(pairs.values())).copies.model)
+        self.framework = known or ("jax" if tree.is_jax else "pytorch")
         self.names = tuple(name for name, pair in pairs.items() if pair.copies.ema)
         settings = {name: pair.copies.settings for name, pair in pairs.items()}
         first = next(iter(settings.values()))

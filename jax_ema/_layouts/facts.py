@@ -81,7 +81,7 @@ def framework_of(place: Place) -> Framework | None:
     contents = _find_file(place)
     if recorded := _RECORDED.get(str(contents.note.get("framework"))):
         return recorded
-    if contents.framework and not contents.note.get("layout"):
+    if contents.framework and not contents.note.keys() & {"layout", "ordered"}:
         return contents.framework
     if any(name.endswith("weight") for name in place.tensors):
         return None if contents.note else "pytorch"  # Equinox has weights too.

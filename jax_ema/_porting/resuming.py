@@ -1,5 +1,7 @@
 """`resume`: a PyTorch training run, continued in Optax."""
 
+import contextlib
+import ctypes
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
@@ -91,11 +93,16 @@ def resume(
     owners = counters.locate(state).items()
     new: dict[Path, Any] = {p: 0 if own and optimizer is False else step or 0 for p, own in owners}
     new |= dict(moments.import_moments(run, crossings)) | _list_average(run, state, step, keys)
-    # Each new leaf frees the one that it replaces, so the state is never held twice.
-    leaves, structure = paths.named(state), jax.tree.structure(state)
+    # The old leaves are all freed before a new one is read, so the state is never held twice.
+    structure = jax.tree.structure(state)
+    leaves = {
+        path: placement.describe(leaf) if isinstance(new.get(path), Tensor) else leaf
+        for path, leaf in paths.named(state).items()
+    }
     del state
     if holder is not None:
         holder.opt_state = nnx.data(None)
+    _return_free_memory()
     for path in filter(new.__contains__, leaves):
         if isinstance(new[path], Tensor):
             leaves[path] = loading.load_leaf(path, new[path], leaves[path])
@@ -108,6 +115,12 @@ def resume(
     holder.opt_state = nnx.data(state)
     holder.step[...] += step or 0
     return trained, holder
+
+
+def _return_free_memory() -> None:
+    """glibc keeps what XLA's threads have freed, where this thread cannot use it."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # Other systems lack it.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _list_average(
