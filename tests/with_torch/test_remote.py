@@ -3,8 +3,10 @@
 import functools
 import http.server
 import itertools
+import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -140,3 +142,9 @@ def test_what_cannot_be_opened_says_what_to_do(bucket, cli, monkeypatch):
     assert "not there" in cli("inspect s3://runs/absent.pt", 1)
     monkeypatch.setitem(sys.modules, "gcsfs", None)
     assert "`gcs` extra" in cli("inspect gs://runs/absent.pt", 1)
+
+
+def test_files_and_orbax_folders_in_an_emulator_of_gs():
+    subprocess.run(
+        [sys.executable, Path(__file__).with_name("gcs_run.py")], check=True, timeout=300
+    )
