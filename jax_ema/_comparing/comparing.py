@@ -69,7 +69,8 @@ def compare_with(
         with show_progress("Comparing", steps) as advance:
             clean = Recorder(advance)
             expected = watching.watch(model, inputs, clean, weights)
-            precision = max(clean.precision, trace.program.find_precision()) or _FLOAT32
+            coarsest = watching.find_precision(model), trace.program.find_precision()
+            precision = max(clean.precision, *coarsest) or _FLOAT32
             disturbed = Recorder(advance, precision)
             noise = _measure_noise(expected, watching.watch(model, inputs, disturbed, weights))
             catalogue = Catalogue(clean.events)

@@ -36,7 +36,8 @@ class Catalogue:
     """The fingerprints of the port's values that have the size of some event."""
 
     def __init__(self, events: list[Event]) -> None:
-        sizes = (e.size // n for e in events for n in (1, *map(len, e.pieces)))
+        pieces = (size for event in events for form in event.pieces for size, _ in form)
+        sizes = (*(event.size for event in events), *pieces)
         self._seen: dict[int, list[tuple[int, np.ndarray]]] = {size: [] for size in sizes}
         self._tables: dict[int, np.ndarray] = {}
 
@@ -56,9 +57,9 @@ class Catalogue:
         return results
 
     def find(self, event: Event, tolerance: float) -> Match:
-        forms = ([event.fingerprint], *event.pieces)
+        forms = ([(event.size, event.fingerprint)], *event.pieces)
         worst = (
-            max((self._find(f, event.size // len(form), tolerance) for f in form), key=_distance)
+            max((self._find(f, size, tolerance) for size, f in form), key=_distance)
             for form in forms
         )
         return min(worst, key=_distance)

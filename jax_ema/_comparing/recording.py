@@ -23,7 +23,7 @@ class Event:
     Attributes:
         module: Whose code made it.
         reader: The module that takes it, if it is no module's output.
-        pieces: The fingerprints of its halves or thirds, which a port may compute apart.
+        pieces: The sizes and fingerprints of the parts that a port may compute apart.
         lineage: The bits of the events that it was computed from.
         source: The event that was its module's input.
         settings: What is known about how it was made: epsilon, gelu, padding or training.
@@ -34,7 +34,7 @@ class Event:
     reader: str | None
     size: int
     fingerprint: np.ndarray
-    pieces: list[list[np.ndarray]]
+    pieces: list[list[tuple[int, np.ndarray]]]
     lineage: int
     source: int | None
     settings: dict[str, Any]
@@ -87,7 +87,7 @@ class Recorder(watching.Watcher):
             self.events[source].reader = name
         settings = _read_settings(module)
         for tensor in outputs[:2]:
-            number = self._record(tensor, name, None, source, _count_pieces(module, tensor))
+            number = self._record(tensor, name, None, source, _list_cuts(module, tensor))
             if number is not None and number != source:
                 self.events[number].settings |= settings
             elif number is not None and "Dropout" in type(module).__name__:
@@ -134,15 +134,18 @@ class Recorder(watching.Watcher):
         module: str,
         reader: str | None,
         source: int | None = None,
-        counts: Iterable[int] = (),
+        cuts: Iterable[list[int]] = (),
     ) -> int | None:
         if not tensor.is_floating_point():
             return None
         place, view = locate(tensor), (tensor.storage_offset(), tensor.numel())
         if view not in self._known[place]:
             number = self._known[place][view] = len(self.events)
-            array = as_array(tensor) if self._only in (None, number) else np.zeros(6)  # Cheap.
-            pieces = [[fingerprints.take(p) for p in np.split(array, n, -1)] for n in counts]
+            is_wanted = self._only in (None, number)
+            array, cuts = (as_array(tensor), cuts) if is_wanted else (np.zeros(1), ())
+            pieces = [
+                [(p.size, fingerprints.take(p)) for p in np.split(array, at, -1)] for at in cuts
+            ]
             lineage, own = self.lineage[place], fingerprints.take(array)
             settings = {"training": "dropout"} if self._is_random else {}
             is_side, self._is_random = not lineage & _WEIGHTED, False
@@ -155,11 +158,15 @@ class Recorder(watching.Watcher):
         return self._known[place][view]
 
 
-def _count_pieces(module: Any, output: Any) -> list[int]:
-    """Into how many equal layers a port might divide this one."""
+def _list_cuts(module: Any, output: Any) -> list[list[int]]:
+    """Where a port might divide this layer: in two, in three, or as grouped queries do."""
     shape: Any = getattr(getattr(module, "weight", None), "shape", ())
-    widens = len(shape) == 2 and output.ndim and output.shape[-1] == max(shape) <= 8 * min(shape)
-    return [n for n in (2, 3) if widens and shape[0] != shape[1] and max(shape) % n == 0]
+    if len(shape) != 2 or not min(shape) < max(shape) <= 8 * min(shape):
+        return []
+    narrow, wide = sorted(shape)
+    cuts = ((wide / 2,), (wide / 3, 2 * wide / 3), (narrow, (narrow + wide) / 2))
+    is_output = output.shape[-1:] == (wide,)
+    return [list(map(int, own)) for own in set(cuts) if is_output and not any(n % 1 for n in own)]
 
 
 def _read_settings(module: Any) -> dict[str, Any]:

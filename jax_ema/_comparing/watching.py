@@ -30,6 +30,12 @@ def unwrap(model: Any) -> Any:
     return getattr(model, "_orig_mod", model)
 
 
+def find_precision(model: Any) -> float:
+    """The coarsest rounding among its weights."""
+    dtypes = {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
+    return max((float(load_torch().finfo(dtype).eps) for dtype in dtypes), default=0.0)
+
+
 def list_tensors(value: Any, key: str = "") -> list[tuple[str, Any]]:
     """The dense tensors among a call's arguments or results, with their keys."""
     if isinstance(value, load_torch().Tensor):

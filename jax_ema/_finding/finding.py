@@ -7,11 +7,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import linen
+from flax import linen, nnx
 
 from jax_ema._comparing import comparing, ports, watching
 from jax_ema._comparing.progress import show_progress
 from jax_ema._core import placement
+from jax_ema._core.paths import Path
 from jax_ema._errors import CheckpointError, listing, warn
 from jax_ema._finding import lines, running, search, sites, uses, writing
 from jax_ema._finding.choices import Chooser
@@ -103,7 +104,7 @@ def _search(
         )
 
     trace = ports.trace(run, [running.widen(leaf) for leaf in leaves.values()], *given)
-    flow = sites.follow(trace.program, list(leaves))
+    flow = sites.follow(trace.program, list(leaves), _list_deep_leaves(model))
     stacks = sites.find_stacks(flow, model.leaves).items()
     stacked = [rules.stack("{i}", "^" + ".".join(place), axis=axis) for place, axis in stacks]
     # In Linen, any other square kernel of three axes gets a formula, which settles its kind.
@@ -122,6 +123,13 @@ def _search(
             f"ones, such as several different tokens.{idle}"
         )
     return writing.write_rules(model, units, chooser, stored, base)
+
+
+def _list_deep_leaves(model: Model) -> set[Path]:
+    """Those of the linear layers that have an axis too many."""
+    layers = {at for at, module in model.modules.items() if isinstance(module, nnx.Linear)}
+    deep = {at for at in layers if model.leaves[*at, "kernel"].value.ndim == 3}
+    return {leaf.key for place, leaf in model.leaves.items() if place[:-1] in deep}
 
 
 def _any_kernel(shapes: kinds.Shapes) -> Iterator[kinds.Link]:

@@ -66,16 +66,23 @@ class Flow:
         axes: The axis along which each stacked leaf is taken apart.
     """
 
-    def __init__(self, program: Program, keys: list[Path], sliced: Collection[Path] = ()) -> None:
+    def __init__(
+        self, program: Program, keys: list[Path], sliced: Collection[Path], mapped: Collection[Path]
+    ) -> None:
         self.program, self.axes = program, dict[Path, int]()
         self.pure: dict[int, frozenset[Atom]] = {}
         self.meetings: dict[Atom, int] = {}
+        self._indexes = dict(program.constants)
         self._bits: dict[Atom, int] = {}
         self._lineage = dict.fromkeys(program.arguments[len(keys) :], 0)
         views = {}
         for value, key in zip(program.arguments, keys, strict=False):
-            self.pure[value] = frozenset({(key, None)})
-            views[value] = key, tuple(range(program.types[value].ndim))
+            if key in mapped:
+                self.axes[key] = 0
+                self.pure[value] = frozenset((key, n) for n in range(program.types[value].shape[0]))
+            else:
+                self.pure[value] = frozenset({(key, None)})
+                views[value] = key, tuple(range(program.types[value].ndim))
         for at, operation in enumerate(program.operations):
             atoms = frozenset().union(*(self.pure.get(value, ()) for value in operation.inputs))
             if any(value in self._lineage for value in operation.inputs):
@@ -106,12 +113,26 @@ class Flow:
         """The axis and the index at which it takes one block."""
         if operation.name == "pick":
             return 0, operation.params["index"]
-        if operation.name != "slice":
+        if operation.name not in ("slice", "dynamic_slice"):
             return None
-        whole, part = (self.program.types[v].shape for v in (*operation.inputs, *operation.outputs))
+        whole, part = (
+            self.program.types[v].shape for v in (operation.inputs[0], *operation.outputs)
+        )
         changed = [axis for axis, size in enumerate(whole) if size != part[axis]]
         is_block = len(changed) == 1 and part[changed[0]] == 1
-        return (changed[0], operation.params["start_indices"][changed[0]]) if is_block else None
+        if is_block and operation.name == "slice":
+            return changed[0], operation.params["start_indices"][changed[0]]
+        index = self._compute_index(operation.inputs[1 + changed[0]]) if is_block else None
+        return None if index is None else (changed[0], int(index))
+
+    def _compute_index(self, value: int) -> Any:
+        """A loop's counter, which the unrolled program works out from constants alone."""
+        if value not in self._indexes and (maker := self.program.find_maker(value)):
+            is_fixed = value not in self.pure and not self.program.types[value].shape
+            given = [self._compute_index(v) for v in maker.inputs] if is_fixed else [None]
+            is_known = all(index is not None for index in given)
+            self._indexes[value] = maker.function(*given)[0] if is_known else None
+        return self._indexes.get(value)
 
     def find_operand(self, at: int) -> int:
         """What an operation takes that was made from the inputs."""
@@ -129,15 +150,18 @@ class Flow:
         return any(lineage & bits for lineage in lineages)
 
 
-def follow(program: Program, keys: list[Path]) -> Flow:
-    """A leaf that a Python loop slices is stacked if every block meets another value."""
-    trial = Flow(program, keys, set(keys))
+def follow(program: Program, keys: list[Path], deep: Collection[Path]) -> Flow:
+    """A leaf that a loop slices is stacked if every block meets another value.
+
+    `deep` leaves are known to be stacked. If nothing takes them apart, they are under `vmap`.
+    """
+    trial = Flow(program, keys, set(keys), ())
     operands: dict[Path, set[int]] = collections.defaultdict(set)
     for (key, block), at in trial.meetings.items():
         operands[key] |= set() if block is None else {trial.find_origin(trial.find_operand(at))}
     shapes = {key: program.types[v].shape for key, v in zip(keys, program.arguments, strict=False)}
     whole = {k for k, axis in trial.axes.items() if len(operands[k]) == shapes[k][axis]}
-    return Flow(program, keys, whole)
+    return Flow(program, keys, whole | set(deep), set(deep) - trial.axes.keys())
 
 
 def find_stacks(flow: Flow, leaves: Mapping[Path, Any]) -> dict[Path, int]:

@@ -19,7 +19,14 @@ OPTAX_FIELDS = {"count", "mu", "nu", "nu_max", "trace", "sum_of_squares", "v", "
 _OPTAX_MOMENT = re.compile(r"(?:.*?\.)??(mu|nu|nu_max|trace|sum_of_squares|v_row)\.(.+)")
 STEP_KEYS = (
     *("global_step", "global_steps", "step", "steps", "num_steps", "train_steps", "iteration"),
-    *("iter", "meta.iter", "timestamp.Timestamp.batch", "timestamp.batch"),
+    *(
+        "iter",
+        "iter_num",
+        "current_iter",
+        "meta.iter",
+        "timestamp.Timestamp.batch",
+        "timestamp.batch",
+    ),
 )
 # Each kind, with the fields of its state and the settings that give it away. The first fit counts.
 _KINDS = (

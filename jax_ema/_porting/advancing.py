@@ -10,9 +10,10 @@ from jax_ema._layouts.pairing import Pair
 from jax_ema._layouts.tree import Tree, join, last, parent
 
 Numbers = dict[str, float]
-# Lightning's progress, and batch norm's own count, where they have kept pace with the steps.
+# Batch norm's count, and fairseq's and Lightning's progress, if they have kept pace with the steps.
 _PACED = re.compile(
-    r"num_batches_tracked$|^loops\.fit_loop\.epoch_loop\.(state_dict\._batches_that_stepped"
+    r"num_batches_tracked$|^optimizer_history\.\d+\.num_updates$"
+    r"|^loops\.fit_loop\.epoch_loop\.(state_dict\._batches_that_stepped"
     r"|(batch_progress|scheduler_progress|.*optim_progress\.optimizer\.\w+)\.total\.\w+"
     r"|manual_optimization\.optim_step_progress\.total\.\w+)$"
 )

@@ -22,6 +22,7 @@ from jax_ema._layouts.checkpoints import Checkpoint
 from jax_ema._layouts.copies import Place
 from jax_ema._layouts.counterparts import COUNTERPARTS
 from jax_ema._layouts.optimizers import Group
+from jax_ema._layouts.pairing import Pair
 from jax_ema._layouts.reading import read
 from jax_ema._layouts.tree import Tree, flatten, is_within, join, last, parent
 from jax_ema._porting import advancing, moments, probing, runs
@@ -101,12 +102,13 @@ def export_run(
     tensors += _pair_copies(
         tree, run.pair.online, online, run.pair.copies.model, words.TRAINED.__contains__
     )
-    if average := _find_average(run, state, keys):
-        own = _name_tensors(run, run.carry_back(run.model.values() | average[0]))
-        tensors += _pair_copies(
-            tree, run.pair.averaged.tensors, own, run.pair.copies.ema, words.says_ema
-        )
-        numbers |= advancing.advance_average(run.pair, average[1], now)
+    known = [*(o.location for o in found), *schedulers.locate(tree)]
+    for pair, leaves, count in _list_averages(run, state, keys):
+        own = _name_tensors(run, run.carry_back(run.model.values() | leaves))
+        is_kin = words.says_ema if len(ckpt.names) == 1 else lambda key: False
+        tensors += _pair_copies(tree, pair.averaged.tensors, own, pair.copies.ema, is_kin)
+        numbers |= advancing.advance_average(pair, count, now)
+        known += [pair.copies.ema.location] if pair.copies.ema else []
     given = {location.replace("/", "."): value for location, value in (counters or {}).items()}
     changed = _write(path, tree, tensors, numbers, given)
 
@@ -115,8 +117,6 @@ def export_run(
         run.doubts.append(
             listing("These were not moved on; counters= sets any number", stuck).strip()
         )
-    known = [*(o.location for o in found), *schedulers.locate(tree)]
-    known += [run.pair.copies.ema.location] if run.pair.copies.ema and average else []
     if carried := _list_unchanged(tree, changed, known):
         run.doubts.append(listing("These were carried over unchanged", carried[:30]).strip())
     for kind, group in {c.kind: p.group for c in crossings for p in c.parameters.values()}.items():
@@ -149,23 +149,32 @@ def _count_steps(state: Any, holder: Any) -> int:
     return max(counts)
 
 
-def _find_average(
+def _list_averages(
     run: Run, state: Any, keys: Mapping[Path, Path]
-) -> tuple[dict[Path, Any], int] | None:
-    """The averaged leaves by their keys in the model, and the average's count."""
+) -> Iterator[tuple[Pair, dict[Path, Any], int]]:
+    """Each of the file's averages that Optax keeps, with its leaves in the model and its count."""
     ours = states.find(state)
-    if not ours or not run.ckpt.names:
-        lacks = "The Optax state" if run.ckpt.names else "like"
-        run.doubts.extend(
-            [f"{lacks} has no average, so none is exported."] * bool(ours or run.ckpt.names)
+    if bool(ours) != bool(run.ckpt.names):
+        run.doubts.append(
+            f"{'like' if ours else 'The Optax state'} has no average, so none is exported."
         )
-        return None
-    run.ckpt.ema(run.name)  # It warns of whatever is unsure about the file's average.
-    names = states.names_in(ours)
-    _, parts = states.choose(state, run.name if run.name in names else None)
-    leaves = {key: leaf for part in parts.values() for key, leaf in paths.named(part).items()}
-    count = states.scalar(ours[next(iter(parts))]["count"])
-    return {key: leaves[own] for key, own in keys.items() if own in leaves}, count
+    sources = run.match_averages(states.names_in(ours) if run.ckpt.names else ())
+    named = {name: source for name, source in sources.items() if name == source}
+    if not named and len(sources) > 1:
+        raise CheckpointError(
+            f"Optax has the averages {list(sources)}, and like has {list(run.ckpt.names)}. "
+            "Give those to export the file's names."
+        )
+    for name, source in (named or sources).items():
+        run.ckpt.ema(source)  # It warns of whatever is unsure about the file's average.
+        _, parts = states.choose(state, name)
+        leaves = {key: leaf for part in parts.values() for key, leaf in paths.named(part).items()}
+        count = states.scalar(ours[next(iter(parts))]["count"])
+        yield (
+            run.ckpt._pair(source),
+            {k: leaves[own] for k, own in keys.items() if own in leaves},
+            count,
+        )
 
 
 def _name_tensors(run: Run, exported: Tensors) -> Tensors:

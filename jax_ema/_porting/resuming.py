@@ -47,7 +47,8 @@ def resume(
         tx: The Optax counterpart of the run's optimizer. All hyperparameters come from here,
             and a warning names those that are not the file's.
         like: The model, as in `to_flax`.
-        name: Which average, and with it which model, where the file has several.
+        name: Which average, and with it which model, where the file has several. An average in
+            `tx` that has the name of another of that model's takes that one.
         wrt: For NNX, the Variables to train; by default `nnx.Param`.
         rules: As in `to_flax`.
         param_names: The optimizer's parameters in the order of its groups, frozen ones too.
@@ -137,13 +138,19 @@ def _list_average(
     count = step if ckpt.count(run.name) is None else ckpt.count(run.name)
     if count is None:
         warn("The file has no count for the average, so its schedule starts again. Pass step=.")
-    carried = run.carry({run.names[key]: t for key, t in ckpt.ema(run.name).tensors.items()})
+    sources = run.match_averages(states.names_in(ours))
+    carried = {
+        source: run.carry({run.names[key]: t for key, t in ckpt.ema(source).tensors.items()})
+        for source in set(sources.values())
+    }
     new: dict[Path, Any] = {}
     for at, fields in ours.items():
         new[*at, "count"] = count or 0
         for name in fields[states.AVERAGES]:
             new |= {(*at, k, name): v for k, v in (states.FRESH | {"filled": 1.0}).items()}
             new |= {
-                (*at, states.AVERAGES, name, *keys[k]): t for k, t in carried.items() if k in keys
+                (*at, states.AVERAGES, name, *keys[k]): t
+                for k, t in carried[sources[name]].items()
+                if k in keys
             }
     return {paths.trim(path): value for path, value in new.items()}

@@ -76,6 +76,12 @@ class Run:
     def tree(self) -> Tree:
         return self.pair.copies.model.tree
 
+    def match_averages(self, ours: Iterable[str]) -> dict[str, str | None]:
+        """For each of Optax's averages: the model's own of that name, or else the chosen one."""
+        model = str(self.pair.copies.model)
+        own = [name for name in self.ckpt.names if str(self.ckpt._pair(name).copies.model) == model]
+        return {name: name if name in own else self.name for name in ours}
+
     def place_parameters(
         self, found: list[Optimizer], keys: Collection[Path], param_names: Any
     ) -> dict[str, Parameter]:

@@ -417,3 +417,62 @@ def test_a_like_that_cannot_serve_is_refused_and_nothing_is_written(tmp_path):
         with pytest.raises(CheckpointError, match=words):
             pytorch.export_run(tmp_path / "back.pt", model, optimizer, like=like)
     assert not list(tmp_path.glob("*back*"))
+
+
+def test_several_averages_cross_by_name(tmp_path):
+    script, states = Script().train(1), [scramble(TorchNet()).state_dict()]
+    states.append({name: -tensor for name, tensor in states[0].items()})
+    parts = {"net": script.model.state_dict(), "optimizer": script.optimizers[0].state_dict()}
+    torch.save(parts | {"ema": {"stds": [0.05, 0.1], "emas": states}}, path := tmp_path / "run.pt")
+    tx = optax.chain(*SAME_RULE["AdamW"][1], jax_ema.ema({"0": 1.0, "1": 0.5}))
+    model, optimizer = pytorch.resume(path, tx, NnxNet(), name="0")
+    nnx_step(model, optimizer)
+    with pytest.warns(EmaWarning, match="ema.stds"):
+        pytorch.export_run(path, model, optimizer, like=path, name="0")
+    back = torch.load(path)
+    frozen, moved = (average["a.bias"] for average in back["ema"]["emas"])
+    torch.testing.assert_close(frozen, states[0]["a.bias"])
+    torch.testing.assert_close(moved, (states[1]["a.bias"] + back["net"]["a.bias"]) / 2)
+
+
+FILES = {
+    "lit-ema": lambda model, ema: {
+        "state_dict": {f"net.{name}": tensor for name, tensor in model.items()}
+        | {f"model_ema.{k.replace('.', '')}": t for k, t in ema.items() if k != "pos"}
+        | {"model_ema.decay": torch.tensor(0.9), "model_ema.num_updates": torch.tensor(10)}
+    },
+    "mmengine": lambda model, ema: {
+        "state_dict": ema,
+        "ema_state_dict": {"steps": torch.tensor(10)}
+        | {f"module.{k}": t for k, t in model.items()},
+    },
+    "fairseq": lambda model, ema: {
+        "model": model,
+        "extra_state": {"ema": {k: t.half() for k, t in ema.items()}, "ema_fp32_params": ema},
+        "optimizer_history": [{"num_updates": 10}],
+    },
+    "timm": lambda model, ema: {"state_dict": model, "state_dict_ema": ema},
+    "dit": lambda model, ema: {"model": {f"module.{k}": t for k, t in model.items()}, "ema": ema},
+}
+
+
+@pytest.mark.parametrize("family", FILES)
+def test_a_familys_file_equals_the_one_that_its_script_would_write(tmp_path, family):
+    def save(steps):
+        script = Script().train(steps)
+        state = FILES[family](script.model.state_dict(), script.ema.module.state_dict())
+        state = jax.tree.map(
+            lambda x: x + steps - 10 if "int" in str(getattr(x, "dtype", type(x))) else x, state
+        )
+        torch.save(
+            state | {"optimizer": script.optimizers[0].state_dict()}, tmp_path / f"{steps}.pt"
+        )
+        return tmp_path / f"{steps}.pt", state
+
+    (like, _), (_, expected) = save(10), save(11)
+    rules = [pytorch.within("net")] * (family == "lit-ema")
+    model, optimizer = pytorch.resume(like, chain(*SAME_RULE["AdamW"][1]), NnxNet(), rules=rules)
+    nnx_step(model, optimizer)
+    assert pytorch.export_run(like, model, optimizer, like=like, rules=rules) == []
+    assert pytorch.read(like).layout == family
+    torch.testing.assert_close({key: torch.load(like)[key] for key in expected}, expected)

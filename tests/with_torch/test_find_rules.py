@@ -349,3 +349,49 @@ def test_keys_that_transformers_renames_on_loading_are_explained(tmp_path):
         pytorch.to_flax(stored, pair.like, rules=pair.rules)
     with pytest.raises(CheckpointError, match="renames some keys"):
         pytorch.from_flax(pair.load(), like=stored, rules=pair.rules)
+
+
+@pytest.mark.parametrize("loop", ["vmap", "fori_loop"])
+def test_blocks_under_other_loops(loop):
+    class Original(nn.ModuleList):
+        def forward(self, x):
+            if loop == "vmap":
+                return torch.stack([layer(x) for layer in self])
+            return nn.Sequential(*self)(x)
+
+    def forward(model, x):
+        if loop == "vmap":
+            return nnx.vmap(lambda layer: layer(x))(model.stack)
+        return jax.lax.fori_loop(
+            0, 3, lambda i, x: x @ model.stack.kernel[i] + model.stack.bias[i], x
+        )
+
+    stack = ports.repeat(lambda rngs: nnx.Linear(4, 4, rngs=rngs), 3, nnx.Rngs(0))
+    original = Original(nn.Linear(4, 4) for _ in range(3))
+    check(original, nnx.Dict(stack=stack), data(5, 4), forward=forward, most=1)
+
+
+def test_a_bfloat16_model_with_fused_grouped_queries():
+    class Block(ports.LlamaBlock):
+        def __init__(self, config, rngs):
+            super().__init__(config, rngs)
+            del self.tell
+            self.k, self.v = (nnx.Einsum("btd,dhk->bthk", (32, 2, 8), rngs=rngs) for _ in "kv")
+
+        def tell(self, x):
+            return self.k(x), self.v(x)
+
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "head_dim": 8, "vocab_size": 50}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": True}
+    config = transformers.Phi3Config(**sizes, **heads, num_hidden_layers=2, pad_token_id=0)
+    original, port = (
+        transformers.Phi3ForCausalLM(config).eval(),
+        ports.Llama(config, nnx.Rngs(0), Block),
+    )
+    found = pytorch.find_rules(copy.deepcopy(original).bfloat16(), port, TOKENS)
+    model = pytorch.to_flax(original.state_dict(), port, rules=found)
+    np.testing.assert_allclose(
+        model(TOKENS), original(torch.tensor(TOKENS)).logits.detach(), atol=1e-5
+    )
+    model.tower.base = 3
+    assert pytorch.compare(original, model, TOKENS).first == "model.layers.0.self_attn"
