@@ -273,3 +273,11 @@ def test_numbers_that_a_configuration_stores_as_text(tmp_path):
     (tmp_path / "config.json").write_text('{"decay": "9e-1", "optimization_step": "20"}')
     ckpt = pytorch.read(tmp_path)
     assert (ckpt.count(), ckpt.settings) == (20, {"decay": 0.9})
+
+
+def test_an_adapter_whose_scale_is_not_finite_is_refused():
+    adapter = {f"a.lora_{letter}.weight": np.ones((2, 2)) for letter in "AB"}
+    with pytest.raises(CheckpointError, match="lora_alpha is nan"):
+        pytorch.merge_adapter(
+            {"a.weight": np.ones((2, 2))}, adapter, adapter_config={"lora_alpha": np.nan}
+        )

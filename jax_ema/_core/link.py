@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from jax_ema._core import blend, paths, placement
+from jax_ema._core import blend, paths, placement, timing
 from jax_ema._core import decay as decays
 from jax_ema._core.averaging import Averaging, Leaves
 from jax_ema._core.decay import Decay
@@ -86,7 +86,10 @@ def ema(
         now = (since > 0) & (since % switch_every == 0)
         usual = {path: steps[path] for path, w in moved.items() if blend.is_averaged(w)}
         switch = functools.partial(_switch, moved, state, averaging.offload)
-        return jax.lax.cond(now, switch, lambda same: same, usual), state
+        if averaging.offload or not timing.is_fixed(averaging.every, 1):
+            return jax.lax.cond(now, switch, lambda same: same, usual), state
+        # The average has just been read, and a branch would hold all the updates at once.
+        return jax.tree.map(functools.partial(jnp.where, now), switch(usual), usual), state
 
     def update(
         updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra: Any
@@ -163,10 +166,13 @@ def _switch(old: Leaves, state: WeightEmaState, offload: bool, steps: Leaves) ->
     """The updates that move the weights onto the average."""
     (average,) = map(paths.named, state.weight_ema.values())
     moves = offload and placement.has_host_memory(old.values())
-    switched = {}
+    switched: Leaves = {}
     for path, step in steps.items():
-        weight, dtype = old[path], blend.working_dtype(old[path].dtype)
-        target = placement.to_device(average[path], moves).astype(weight.dtype)
+        weight, dtype, stored = old[path], blend.working_dtype(old[path].dtype), average[path]
+        if moves and switched:  # Or XLA fetches every leaf at once.
+            last = next(reversed(switched))
+            stored, switched[last] = jax.lax.optimization_barrier((stored, switched[last]))
+        target = placement.to_device(stored, moves).astype(weight.dtype)
         switched[path] = (blend.widen(target, dtype) - blend.widen(weight, dtype)).astype(
             step.dtype
         )

@@ -111,6 +111,8 @@ def parse(tensors: Mapping[str, Tensor], config: Mapping[str, Any] | None) -> Ad
         settings, inner = _settings_for(layer, config)
         stored = whole.pop(f"{layer}.alpha", None)
         alpha = float(stored.load().item()) if stored else _find_alpha(inner, own["down"], settings)
+        if not math.isfinite(alpha):
+            raise CheckpointError(f"The adapter's lora_alpha is {alpha}. {_PASS_CONFIG}.")
         layers[layer] = Factors(**own, alpha=alpha, settings=settings or {})
     return Adapter(layers, whole)
 

@@ -20,7 +20,10 @@ from jax.experimental import topologies
 DEVICES = topologies.get_topology_desc("v5e:2x2", "tpu").devices
 BLOCK = [(1024, 3072), (1024, 1024), (1024, 4096), (4096, 1024), (3072,), (1024,), (1024,)]
 MODELS = {
-    "140 leaves": {f"{i:02}_{j}": shape for i in range(20) for j, shape in enumerate(BLOCK)},
+    # 566M parameters, near the size that the H200 ran.
+    "140 leaves": {
+        f"{i:02}_{j}": tuple(3 * n // 2 for n in s) for i in range(20) for j, s in enumerate(BLOCK)
+    },
     "14 leaves": {f"{i}_{j}": tuple(4 * n for n in s) for i in "ab" for j, s in enumerate(BLOCK)},
     "stacked": {"embed": (50_304, 1024), **{str(j): (12, *s) for j, s in enumerate(BLOCK)}},
     "odd": {

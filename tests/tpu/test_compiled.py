@@ -38,13 +38,16 @@ def test_every_option_sharded(options, offload):
     assert temporary <= (0.15 if offload else 0.02)
 
 
-@pytest.mark.parametrize("offload", [False, True])
-def test_switching_costs_at_most_the_updates(offload):
-    link = jax_ema.ema(switch_every=100, offload=offload)
-    compiled, temporary = compile_step(link, "14 leaves", axis=0)
+# In a branch, the updates of the whole model exist at once.
+@pytest.mark.parametrize(
+    ("options", "most"), [({}, 0.02), ({"every": 10}, 1.02), ({"offload": True}, 1.25)], ids=str
+)
+def test_switching_costs_at_most_the_updates(options, most):
+    link = jax_ema.ema(switch_every=100, **options)
+    compiled, temporary = compile_step(link, "140 leaves", axis=0)
     print(f"{temporary:.3f}")
     assert not COLLECTIVE.search(compiled.as_text())
-    assert temporary <= (1.25 if offload else 0.02)
+    assert temporary <= most
 
 
 @pytest.mark.parametrize("every", [1, 10])
