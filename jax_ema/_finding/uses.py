@@ -37,9 +37,10 @@ class Use:
 
 
 def make_probes(model: Any) -> dict[str, Any]:
-    """Float32 weights under which any mix-up shows. New models' biases and scales are all alike.
+    """Float32 weights under which any mix-up shows.
 
-    Tables stay as they are, since a port may compute them.
+    A new model's biases and scales are all alike, and a trained one's may be too small to matter.
+    Tables and frozen parameters stay as they are, since a port may compute them.
     """
     torch, found = watching.load_torch(), {}
     generator = torch.Generator().manual_seed(0)
@@ -48,16 +49,18 @@ def make_probes(model: Any) -> dict[str, Any]:
         if not tensor.is_floating_point() or not tensor.numel():
             continue
         is_parameter, leaf = isinstance(tensor, torch.nn.Parameter), name.rpartition(".")[2]
-        probe, is_constant = tensor.detach().float(), bool(tensor.min() == tensor.max())
         is_matrix = sum(size > 1 for size in tensor.shape) > 1
-        if (
-            is_matrix
-            and is_parameter
-            and (is_constant or ("weight" in leaf and id(tensor) not in tables))
-        ):
+        is_layers = ("weight" in leaf or "bias" in leaf) and id(tensor) not in tables
+        is_free = (
+            is_layers or tensor.min() == tensor.max() or (tensor.requires_grad and not is_matrix)
+        )
+        if not (is_parameter and is_free) and not leaf.startswith("running_"):
+            probe = tensor.detach().float()
+        elif is_matrix:
             probe = torch.randn(tensor.shape, generator=generator) * tensor[0].numel() ** -0.5
-        elif is_constant and (is_parameter or leaf.startswith("running_")):
-            probe = torch.rand(tensor.shape, generator=generator) + (0.5 if tensor.any() else -0.5)
+        else:
+            is_added = "bias" in leaf or "mean" in leaf or not tensor.any()
+            probe = torch.rand(tensor.shape, generator=generator) + (-0.5 if is_added else 0.5)
         probe = probe.to(tensor.device)
         found[name] = torch.nn.Parameter(probe, False) if is_parameter else probe
     return found

@@ -148,12 +148,12 @@ class Editor:
                 np.ndarray(view.shape, view.dtype, data, view.start, strides),
                 tensor.load(),
             )
-            if firsts.setdefault(view, own) != own and target.tobytes() != value.tobytes():
+            if view in firsts and target.tobytes() != value.tobytes():
                 raise CheckpointError(
                     f"{firsts[view]} and {own} are one tensor in {self.file.path}, but now differ. "
                     "Tie or freeze them in JAX too, or pass a checkpoint in which they are apart."
                 )
-            target[...] = value
+            target[...], firsts[view] = value, own
         return data.data
 
     def _edit_pickle(self, old: BinaryIO) -> bytes:

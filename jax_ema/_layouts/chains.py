@@ -91,6 +91,9 @@ def _write_partition(
 def _write_average(preset: str | None, given: Mapping[str, Any], notes: dict[str, None]) -> str:
     settings = {name: value for name, value in given.items() if _is_number(value)}
     decay = next((settings[name] for name in _DECAYS if name in settings), None)
+    every = find_stride(settings)
+    if decay is not None and decay > 0:
+        decay **= 1 / every  # `every` multiplies the decays of the calls that it skips.
     if "sigma_rel" in settings:
         rule = f"jax_ema.schedules.power(sigma_rel={settings['sigma_rel']!r})"
     elif preset is None:
@@ -102,7 +105,6 @@ def _write_average(preset: str | None, given: Mapping[str, Any], notes: dict[str
         rule = f"jax_ema.presets.{preset}({', '.join(texts)})"
     if decay is None and "sigma_rel" not in settings:
         notes["The file does not store the average's decay. Give it your script's."] = None
-    every = find_stride(settings)
     return f"jax_ema.ema({rule}{f', every={every}' * (every > 1)})"
 
 

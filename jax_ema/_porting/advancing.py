@@ -4,10 +4,10 @@ import math
 import re
 from collections.abc import Callable
 
-from jax_ema._layouts import chains, optimizers, schedulers, words
+from jax_ema._layouts import optimizers, schedulers, words
 from jax_ema._layouts.optimizers import Group, Optimizer
 from jax_ema._layouts.pairing import Pair
-from jax_ema._layouts.tree import Tree, join, last, parent
+from jax_ema._layouts.tree import Tree, join, parent
 
 Numbers = dict[str, float]
 # Batch norm's count, and fairseq's and Lightning's progress, if they have kept pace with the steps.
@@ -33,16 +33,15 @@ def advance_steps(tree: Tree, found: list[Optimizer], then: int | None, now: int
     return numbers
 
 
-def advance_average(pair: Pair, count: int, now: int) -> Numbers:
+def advance_average(pair: Pair, count: int) -> Numbers:
     """The average's own counter, which lies in it or beside it."""
     copies = pair.copies
     assert copies.ema is not None
-    tree, at, stride = copies.ema.tree, copies.ema.location, chains.find_stride(copies.settings)
+    tree, at = copies.ema.tree, copies.ema.location
     homes = (at, parent(at), parent(parent(at)), "averaging_state", "ema_state_dict")
     for name in (join(home, key) for home in homes for key in words.COUNTERS):
         if copies.count is not None and tree.count(name) == copies.count:
-            # AveragedModel counts its updates, and not the steps between them.
-            return {name: -(-now // stride) if last(name) == "n_averaged" and stride > 1 else count}
+            return {name: count}
     return {}
 
 

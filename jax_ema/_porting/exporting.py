@@ -99,15 +99,13 @@ def export_run(
     rates = {parent(key): value for key, value in numbers.items() if last(key) == "lr"}
     tensors = list(moments.export_moments(run, crossings, state, rates))
     online = _name_tensors(run, run.carry_back(run.model.values()))
-    tensors += _pair_copies(
-        tree, run.pair.online, online, run.pair.copies.model, words.TRAINED.__contains__
-    )
+    tensors += _pair_copies(ckpt, run.pair.online, online, words.TRAINED.__contains__)
     known = [*(o.location for o in found), *schedulers.locate(tree)]
     for pair, leaves, count in _list_averages(run, state, keys):
         own = _name_tensors(run, run.carry_back(run.model.values() | leaves))
         is_kin = words.says_ema if len(ckpt.names) == 1 else lambda key: False
-        tensors += _pair_copies(tree, pair.averaged.tensors, own, pair.copies.ema, is_kin)
-        numbers |= advancing.advance_average(pair, count, now)
+        tensors += _pair_copies(ckpt, pair.averaged.tensors, own, is_kin)
+        numbers |= advancing.advance_average(pair, count // runs.count_calls_per_update(ckpt, pair))
         known += [pair.copies.ema.location] if pair.copies.ema else []
     given = {location.replace("/", "."): value for location, value in (counters or {}).items()}
     changed = _write(path, tree, tensors, numbers, given)
@@ -193,25 +191,19 @@ def _name_tensors(run: Run, exported: Tensors) -> Tensors:
 
 
 def _pair_copies(
-    tree: Tree, old: Tensors, new: Tensors, place: Place | None, is_kin: Callable[[str], bool]
+    ckpt: Checkpoint, old: Tensors, new: Tensors, is_kin: Callable[[str], bool]
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """One copy's tensors with their new values, wherever else the file repeats that copy too."""
     yield from ((tensor, new[name]) for name, tensor in old.items() if name in new)
-    by_skeleton = {wrappers.skeleton(name): name for name in old}
-    for at in tree.groups:
-        if (
-            place
-            and is_kin(last(at))
-            and not words.is_other(at)
-            and not is_within(place.location, at)
-        ):
+    tree, by_skeleton = ckpt._tree, {wrappers.skeleton(name): name for name in old}
+    every = (pair.copies for pair in ckpt._pairs.values())
+    taken = [place.location for copies in every for place in (copies.ema, copies.model) if place]
+    for at in (at for at in tree.groups if is_kin(last(at)) and not words.is_other(at)):
+        if not any(is_within(at, own) or is_within(own, at) for own in taken):
             other = {wrappers.skeleton(k): t for k, t in Place(tree, at).tensors.items()}
-            if other.keys() == by_skeleton.keys() and all(
-                _repeats(t, old[by_skeleton[k]]) for k, t in other.items()
-            ):
-                yield from (
-                    (t, new[by_skeleton[k]]) for k, t in other.items() if by_skeleton[k] in new
-                )
+            pairs = [(t, by_skeleton[k]) for k, t in other.items() if k in by_skeleton]
+            if len(pairs) == len(other) == len(old) and all(_repeats(t, old[k]) for t, k in pairs):
+                yield from ((tensor, new[name]) for tensor, name in pairs if name in new)
 
 
 def _repeats(tensor: Tensor, original: Tensor) -> bool:
@@ -233,12 +225,13 @@ def _write(
     for name, value in tree.entries.items():
         if isinstance(value, Tensor):
             names[value.identity].append(name)
-    own = {(id(old), id(new)): (names[old.identity], old, new) for old, new in tensors}
-    for twins, old, new in own.values():
-        name = next((name for name in twins if tree.entries[name] is old), join(*twins[:1]))
+    own = {(id(old), id(new)): (names[old.identity], new) for old, new in tensors}
+    for twins, new in own.values():
+        name = next((name for name in twins if name not in changed), join(*twins[:1]))
         if not editor.replace(name, entries.get(name), new):
             raise CheckpointError(f"{name or 'A weight'} is no plain tensor. {_PASS_LIKE}")
-        changed.update(twins)
+        changed.add(name)
+    changed.update(name for twins, _ in own.values() for name in twins)
     for name, value in (numbers | given).items():
         if editor.replace(name, entries.get(name), value):
             changed.add(name)

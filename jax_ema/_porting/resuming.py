@@ -135,7 +135,8 @@ def _list_average(
         if ours:
             warn("The file has no average, so the one in tx starts as a copy of the weights.")
         return {}
-    count = step if ckpt.count(run.name) is None else ckpt.count(run.name)
+    updates = ckpt.count(run.name)
+    count = step if updates is None else updates * runs.count_calls_per_update(ckpt, run.pair)
     if count is None:
         warn("The file has no count for the average, so its schedule starts again. Pass step=.")
     sources = run.match_averages(states.names_in(ours))

@@ -15,7 +15,7 @@ from jax_ema._errors import warn
 from jax_ema._layers import fitting, models, moving
 from jax_ema._layers.plan import Plan
 from jax_ema._layers.rules import Rule
-from jax_ema._layouts import optimizers, pairing, positions, schedulers
+from jax_ema._layouts import chains, optimizers, pairing, positions, schedulers
 from jax_ema._layouts.checkpoints import Checkpoint
 from jax_ema._layouts.optimizers import Group, Optimizer
 from jax_ema._layouts.pairing import Pair
@@ -164,6 +164,11 @@ class Run:
     def warn_of_doubts(self) -> None:
         if self.doubts:
             warn("\n".join(dict.fromkeys(self.doubts)))
+
+
+def count_calls_per_update(ckpt: Checkpoint, pair: Pair) -> int:
+    """Optax's average counts every step. torchvision's counts only those on which it acts."""
+    return chains.find_stride(pair.copies.settings) if ckpt.layout == "torchvision" else 1
 
 
 def find_parameters(model: Any, wrt: Any = None) -> tuple[Path, Any]:

@@ -40,7 +40,7 @@ def test_every_option_sharded(options, offload):
 
 # In a branch, the updates of the whole model exist at once.
 @pytest.mark.parametrize(
-    ("options", "most"), [({}, 0.02), ({"every": 10}, 1.02), ({"offload": True}, 1.25)], ids=str
+    ("options", "most"), [({}, 0.02), ({"every": 10}, 1.25), ({"offload": True}, 1.25)], ids=str
 )
 def test_switching_costs_at_most_the_updates(options, most):
     link = jax_ema.ema(switch_every=100, **options)

@@ -1,25 +1,33 @@
 """Runs the Python and `jax-ema` blocks of the README and the manual, each page in order."""
 
+import copy
 import re
 import shlex
 import sys
 from pathlib import Path
 
+import diffusers
+import peft
 import pytest
 import torch
 from ema_pytorch import PostHocEMA
+from test_folders import llama, unet
 from torch import nn
 
 from jax_ema import _cli
-from jax_ema._layouts.families import FAMILIES
+from jax_ema._layouts.families import FAMILIES, JAX_FAMILIES
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 MY_MODEL = """
+import collections, numpy, torch
 from flax import nnx
 def make():
     rngs = nnx.Rngs(0)
     return nnx.Dict(body=nnx.Linear(4, 8, rngs=rngs), head=nnx.Linear(8, 2, rngs=rngs))
+layers = collections.OrderedDict(body=torch.nn.Linear(4, 8), head=torch.nn.Linear(8, 2))
+torch_model, flax_model = torch.nn.Sequential(layers), nnx.Sequential(make().body, make().head)
+x = numpy.arange(12, dtype="f4").reshape(3, 4)
 """
 
 
@@ -32,10 +40,12 @@ def readers_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     model = nn.ModuleDict({"body": nn.Linear(4, 8), "head": nn.Linear(8, 2)})
-    optimizer, weights = torch.optim.AdamW(model.parameters()), model.state_dict()
+    optimizer, weights = torch.optim.AdamW(model.named_parameters()), model.state_dict()
     sum(p.sum() for p in model.parameters()).backward()
     optimizer.step()
-    torch.save({"model": weights, "ema": weights, "opt": optimizer.state_dict()}, "run.pt")
+    torch.save(
+        {"model": weights, "ema": copy.deepcopy(weights), "opt": optimizer.state_dict()}, "run.pt"
+    )
 
     module = {"model_ema.decay": torch.tensor(0.9999), "model_ema.num_updates": torch.tensor(5)}
     for name, tensor in weights.items():
@@ -48,6 +58,16 @@ def readers_files(tmp_path, monkeypatch):
     for _ in range(40):
         average.update()
     Path("my_model.py").write_text(MY_MODEL)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "my_model", raising=False)
+
+    diffusers.DDPMPipeline(net := unet(), diffusers.DDPMScheduler()).save_pretrained("original")
+    net.save_pretrained("checkpoint-500/unet")
+    average = diffusers.EMAModel(net.parameters(), model_cls=type(net), model_config=net.config)
+    average.step(net.parameters())
+    average.save_pretrained("checkpoint-500/unet_ema")
+    llama().save_pretrained("base-model")
+    peft.get_peft_model(llama(), peft.LoraConfig()).save_pretrained("adapter")
 
 
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
@@ -72,4 +92,4 @@ def test_links_lead_somewhere(page):
 
 def test_every_family_is_listed():
     text = (ROOT / "docs/layouts.md").read_text()
-    assert [name for name in FAMILIES if f"`{name}`" not in text] == []
+    assert [name for name in FAMILIES | JAX_FAMILIES if f"`{name}`" not in text] == []

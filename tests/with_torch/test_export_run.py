@@ -476,3 +476,41 @@ def test_a_familys_file_equals_the_one_that_its_script_would_write(tmp_path, fam
     assert pytorch.export_run(like, model, optimizer, like=like, rules=rules) == []
     assert pytorch.read(like).layout == family
     torch.testing.assert_close({key: torch.load(like)[key] for key in expected}, expected)
+
+
+def test_an_average_that_acts_on_every_second_step(tmp_path):
+    """torchvision's script, whose effective decay here is 0.8."""
+
+    def train(steps):
+        script = Script()
+        average = AveragedModel(script.model, multi_avg_fn=get_ema_multi_avg_fn(0.8))
+        for _ in range(steps // 2):
+            average.update_parameters(script.train(2).model)
+        sizes = dict.fromkeys(["batch_size", "epochs", "world_size"], 1)
+        args = argparse.Namespace(model_ema_decay=0.9, model_ema_steps=2, **sizes)
+        parts = {"model": script.model, "model_ema": average, "optimizer": script.optimizers[0]}
+        return {name: part.state_dict() for name, part in parts.items()} | {"args": args}
+
+    torch.save(train(2), path := tmp_path / "run.pt")
+    link = eval(pytorch.read(path).report()["chain"].splitlines()[-2].strip(" ,"))
+    tx = optax.chain(optax.clip_by_global_norm(0.5), *SAME_RULE["AdamW"][1], link)
+    model, optimizer = pytorch.resume(path, tx, NnxNet())
+    for _ in range(4):
+        nnx_step(model, optimizer)
+    with pytest.warns(EmaWarning, match="args"):
+        pytorch.export_run(path, model, optimizer, like=path)
+    torch.testing.assert_close(
+        torch.load(path, weights_only=False)["model_ema"], train(6)["model_ema"]
+    )
+
+
+def test_copies_that_are_one_tensor_in_like_cannot_come_apart(tmp_path):
+    script = Script().train(1)
+    weights, like = script.model.state_dict(), tmp_path / "like.pt"
+    torch.save({"model": weights, "ema": weights, "opt": script.optimizers[0].state_dict()}, like)
+    model, optimizer = pytorch.resume(like, chain(*SAME_RULE["AdamW"][1]), NnxNet())
+    nnx_step(model, optimizer)
+    before = like.read_bytes()
+    with pytest.raises(CheckpointError, match=r"model.\S+ and ema.\S+ are one tensor"):
+        pytorch.export_run(like, model, optimizer, like=like)
+    assert like.read_bytes() == before

@@ -395,3 +395,10 @@ def test_a_bfloat16_model_with_fused_grouped_queries():
     )
     model.tower.base = 3
     assert pytorch.compare(original, model, TOKENS).first == "model.layers.0.self_attn"
+
+
+def test_small_trained_scales_do_not_blind_the_search():
+    original = faults.SMALL["Llama"]()
+    for layer in original.model.layers:
+        nn.init.normal_(layer.input_layernorm.weight, std=0.003)
+    check(original, abstract(ports.Llama, original.config), TOKENS)
