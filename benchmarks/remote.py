@@ -24,7 +24,7 @@ if __name__ == "__main__":
         bucket.fs.put_file(f"{folder}/run.pt", "runs/run.pt")
         size, bucket.latency = bucket.fs.size("runs/run.pt"), 0.02
         cases = {
-            "Download the file": lambda: bucket.fs.cat_file("runs/run.pt", 0, size),
+            "Download the file": lambda: bucket.fs.cat_file("runs/run.pt", start=0, end=size),
             "inspect": lambda: jax_ema.read("s3://runs/run.pt").report(),
             "Take the average": lambda: dict(jax_ema.read("s3://runs/run.pt").ema()),
         }
