@@ -50,7 +50,7 @@ def advance_schedulers(
     found: list[Optimizer],
     then: int | None,
     now: int,
-    measure_rate: Callable[[Group], float],
+    measure_rate: Callable[[Group, int], float],
 ) -> tuple[Numbers, list[str]]:
     """The new entries, and what could not be moved on. Only a scheduler that counts steps can."""
     numbers: Numbers = {}
@@ -58,7 +58,12 @@ def advance_schedulers(
     for at in schedulers.locate(tree) if now != then else ():
         rates = schedulers.read_list(tree, join(at, "_last_lr"))
         owners = [o for o in found if [g.settings.get("lr") for g in o.groups] == rates]
-        if then is None or schedulers.count_calls(tree, at) != then or tree.has(at, "patience"):
+        counts_steps = schedulers.count_calls(tree, at) == then
+        if then is None:
+            counts_steps = any(
+                _follows_tx(tree, at, o.groups[0], now, measure_rate) for o in owners
+            )
+        if not counts_steps or tree.has(at, "patience"):
             stuck += [f"{at} and its rate: it is not known to count steps"] * bool(
                 owners or not rates
             )
@@ -66,7 +71,7 @@ def advance_schedulers(
         for optimizer in owners:
             changes = [
                 schedulers.find_settings(tree, at, group, number, now)
-                or {"lr": measure_rate(group)}
+                or {"lr": measure_rate(group, now)}
                 for number, group in enumerate(optimizer.groups)
             ]
             if any(math.isnan(own["lr"]) for own in changes):
@@ -81,3 +86,19 @@ def advance_schedulers(
     epochs = (name for name in tree.entries if _EPOCHS.search(name) and name.count(".") < 2)
     stuck += [f"{name}: JAX counts only steps" for name in epochs if now != then]
     return numbers, stuck
+
+
+def _follows_tx(
+    tree: Tree, at: str, group: Group, now: int, measure_rate: Callable[[Group, int], float]
+) -> bool:
+    """Whether the scheduler has tx's rates, call for step, over a stretch in which they change."""
+
+    def agree(a: float, b: float) -> bool:
+        return math.isclose(a, b, rel_tol=1e-4)
+
+    stored, calls = group.settings["lr"], schedulers.count_calls(tree, at)
+    if calls is None or not agree(stored, measure_rate(group, calls)):
+        return False
+    later = schedulers.find_settings(tree, at, group, 0, now).get("lr", stored)
+    will_change = not agree(later, stored) and agree(later, measure_rate(group, now))
+    return will_change or not agree(stored, measure_rate(group, 0))

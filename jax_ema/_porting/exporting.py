@@ -87,9 +87,9 @@ def export_run(
     then, probe = run.find_step(found), probing.Probe(tx, params, keys, crossings, now)
     probing.require_kind(probe, crossings, _PASS_LIKE)
 
-    def measure_rate(group: Group) -> float:
+    def measure_rate(group: Group, step: int) -> float:
         own = (c for c in crossings if any(p.group is group for p in c.parameters.values()))
-        return next((probe.measure_rate(crossing, group) for crossing in own), math.nan)
+        return next((probe.measure_rate(crossing, group, step) for crossing in own), math.nan)
 
     numbers, stuck = advancing.advance_schedulers(tree, found, then, now, measure_rate)
     numbers |= advancing.advance_steps(tree, found, then, now)

@@ -514,3 +514,26 @@ def test_copies_that_are_one_tensor_in_like_cannot_come_apart(tmp_path):
     with pytest.raises(CheckpointError, match=r"model.\S+ and ema.\S+ are one tensor"):
         pytorch.export_run(like, model, optimizer, like=like)
     assert like.read_bytes() == before
+
+
+@pytest.mark.parametrize(("size", "calls"), [(15, 10), (4, 10), (3, 2)])
+def test_without_a_step_tx_shows_whether_a_scheduler_counts_steps(tmp_path, size, calls):
+    """With two calls in ten steps, it counts epochs."""
+    model, like = TorchNet(), tmp_path / "like.pt"
+    sgd = optim.SGD(model.named_parameters(), 0.01, 0.9)
+    schedule = schedulers.StepLR(sgd, size, 0.5)
+    for step in range(1, 11):
+        model(torch.tensor(X)).sum().mul(1e-3).backward()
+        sgd.step()
+        schedule.step() if step % (10 // calls) == 0 else None
+    parts = {"model": model, "opt": sgd, "schedule": schedule}
+    torch.save({name: part.state_dict() for name, part in parts.items()}, like)
+    tx = optax.sgd(optax.exponential_decay(0.01, size * 10 // calls, 0.5, staircase=True), 0.9)
+    model, optimizer = pytorch.resume(like, tx, NnxNet(), step=10)
+    for _ in range(10):
+        nnx_step(model, optimizer)
+    with pytest.warns(EmaWarning, match="not known") if calls == 2 else warnings.catch_warnings():
+        pytorch.export_run(like, model, optimizer, like=like)
+    back, expected = torch.load(like), 2 if calls == 2 else 20
+    assert back["schedule"]["last_epoch"] == expected
+    assert back["opt"]["param_groups"][0]["lr"] == pytest.approx(0.01 * 0.5 ** (expected // size))
