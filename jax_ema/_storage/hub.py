@@ -5,6 +5,9 @@ from typing import Any
 
 from jax_ema._storage import locations
 
+# What each pinned commit was called. The cache learns a name only from a download under it.
+_REVISIONS: dict[tuple[str, str | None], str] = {}
+
 
 def pin(path: Any) -> Path:
     """The path at the commit that its revision means now. Offline, it is the cache's folder."""
@@ -22,6 +25,7 @@ def pin(path: Any) -> Path:
     found = path.fs.resolve_path(path.path)
     api = huggingface_hub.HfApi()
     commit = api.repo_info(found.repo_id, revision=found.revision, repo_type=found.repo_type).sha
+    _REVISIONS[found.repo_id, commit] = found.revision
     kind = "" if found.repo_type == "model" else f"{found.repo_type}s/"
     return locations.resolve(
         f"hf://{kind}{found.repo_id}@{commit}/{found.path_in_repo}".rstrip("/")
@@ -48,11 +52,19 @@ def download(path: Path) -> str:
     import huggingface_hub
 
     with locations.reaching(path):
-        address = _address(path)
-        if not path.is_dir():
-            return str(huggingface_hub.hf_hub_download(**address))
-        inside = address.pop("filename")
-        root = huggingface_hub.snapshot_download(
-            **address, allow_patterns=f"{inside}/*".lstrip("/")
-        )
-        return f"{root}/{inside}"
+        address, is_folder = _address(path), path.is_dir()
+        inside, commit = address.pop("filename"), address.pop("revision")
+
+        def fetch(revision: str) -> str:
+            if not is_folder:
+                return str(
+                    huggingface_hub.hf_hub_download(**address, filename=inside, revision=revision)
+                )
+            files = f"{inside}/*".lstrip("/")
+            root = huggingface_hub.snapshot_download(
+                **address, revision=revision, allow_patterns=files
+            )
+            return f"{root}/{inside}"
+
+        found = fetch(_REVISIONS.get((address["repo_id"], commit), commit))
+        return found if commit in Path(found).parts else fetch(commit)  # The name has moved on.
