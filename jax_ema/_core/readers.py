@@ -30,15 +30,17 @@ def ema_params(state: Any, like: Any = None, *, name: str | None = None) -> Any:
     name, found = states.choose(state, name)
     parts = found.values()
     if like is not None:
-        _warn_of_other_names(state, like, name, leaves_of(parts))
+        _warn_of_other_names(state, like, name, parts)
         return fill(like, parts)
     return jax.tree.map(lambda leaf: jnp.copy(placement.to_device(leaf)), merge_parts(parts))
 
 
-def _warn_of_other_names(state: Any, like: Any, name: str, taken: Collection[Path]) -> None:
+def _warn_of_other_names(state: Any, like: Any, name: str, parts: Collection[Any]) -> None:
     averages = (fields[states.AVERAGES] for fields in states.find(state).values())
     others = [named for named in averages if name not in named]
-    wanted = paths.named(paths.split_nnx(like)[0]).keys() - set(taken) if others else set()
+    if not others:
+        return
+    wanted = paths.named(paths.split_nnx(like)[0]).keys() - set(leaves_of(parts))
     for other, part in (item for named in others for item in named.items()):
         if skipped := sorted(wanted & paths.named(part).keys()):
             warn(

@@ -52,7 +52,7 @@ class Search:
                 values = self._repair(number, site.ancestors, values)
                 choice = self._confirm(site, values)
             if site.product is not None:
-                self._prove(site, number, values, choice)
+                self._prove(site, number, choice)
             self._open[site] = values
             values = self._take(number, choice or self._guess(site, values), values)
             advance()
@@ -110,7 +110,7 @@ class Search:
         while len(self._chooser.made) > number:
             self._chooser.made.popitem()
 
-    def _prove(self, site: Site, number: int, values: Values, choice: Choice | None) -> None:
+    def _prove(self, site: Site, number: int, choice: Choice | None) -> None:
         self._is_lost = choice is None
         chooser = self._chooser
         for other in [other for other in site.ancestors if other in self._open]:

@@ -82,7 +82,6 @@ class UseRecorder(watching.Watcher):
         self._tensors: dict[int, Any] = {}
         self._names: dict[int, list[str]] = collections.defaultdict(list)  # Several, if tied.
         self._bits: dict[int, int] = {}
-        self._pending = 0
         folded = {part: name for name, pair in folds.weight_norms(state).items() for part in pair}
         firsts: dict[Any, int] = {}
         for name, tensor in state.items():

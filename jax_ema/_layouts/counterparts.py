@@ -26,6 +26,11 @@ class Moment:
     rate: tuple[str, int | None] | None = None
     is_divisor: bool = False
 
+    @property
+    def fields(self) -> list[tuple[str, str]]:
+        """Each class that may hold it, paired with its field."""
+        return [(state, self.optax[-1]) for state in self.optax[:-1]]
+
 
 @dataclasses.dataclass(frozen=True)
 class Counterpart:

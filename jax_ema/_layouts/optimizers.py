@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jax_ema._errors import CheckpointError, listing
@@ -246,8 +246,13 @@ def choose(
     return found
 
 
+def list_step_names(states: Iterable[str]) -> list[str]:
+    """Where a script may save its step, given the location of each optimizer's state."""
+    above = [at for state in states for at in (parent(parent(state)), parent(state))]
+    return [join(at, key) for at in ("", "state", *above) for key in STEP_KEYS]
+
+
 def run_step(tree: Tree) -> int | None:
     """The step that the training script saved: at the top, or else beside an optimizer."""
-    above = [at for state in locations(tree) for at in (parent(parent(state)), parent(state))]
-    counts = (tree.count(at, key) for at in ("", "state", *above) for key in STEP_KEYS)
+    counts = map(tree.count, list_step_names(locations(tree)))
     return next((count for count in counts if count is not None), None)

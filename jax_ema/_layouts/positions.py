@@ -28,9 +28,9 @@ def name_positions(
             f"The optimizer has {total} parameters, but {len(set(param_names))} different names "
             "were given. param_names lists each parameter of each group in order, frozen ones too."
         )
-    given = iter(wrappers.unwrap(param_names or [], weights).values())
+    given = list(wrappers.unwrap(param_names or [], weights).values())
     if param_names:
-        clean = iter(_add_scope(list(given), found, weights, None))
+        clean = iter(_add_scope(given, found, weights, None))
         lists = [list(itertools.islice(clean, len(optimizer.slots))) for optimizer in found]
     elif all(optimizer.names for optimizer in found):
         cleaned = (list(wrappers.unwrap(o.names or [], weights).values()) for o in found)

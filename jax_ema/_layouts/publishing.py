@@ -17,6 +17,7 @@ from jax_ema._layouts.reading import read
 from jax_ema._storage import hub, json_files, locations, replacing
 from jax_ema._storage.spans import Span, reading
 from jax_ema._weights import adapters, dtypes, overlays
+from jax_ema._weights.tensors import Tensors
 from jax_ema._weights.weights import Weights, as_weights
 
 Source = Checkpoint | Mapping[str, Any] | str | os.PathLike[str]
@@ -59,13 +60,15 @@ def add_adapter_config(weights: Weights, config: Any) -> Weights:
     )
 
 
+def _join_components(components: Mapping[str, Weights]) -> Tensors:
+    return {f"{k}.{name}": t for k, own in components.items() for name, t in own.tensors.items()}
+
+
 def put_over(base: Source, weights: Weights) -> Weights:
     folder = _find_folder(base)
     if not (components := _open_components(folder)):
         return overlays.overlay(_open(base), weights)
-    joined = {
-        f"{key}.{name}": t for key, own in components.items() for name, t in own.tensors.items()
-    }
+    joined = _join_components(components)
     whole = Weights(
         joined, framework="pytorch", ordered=False, _folders=(folder,) if folder else ()
     )
@@ -157,10 +160,8 @@ def lay_out(job: Job) -> Files:
         merged = put_over(job.base, *require_one(job.copies))
         return _copy_rest(base, job.folder) | _lay_out_model(job, job.folder, merged, base)
     originals, changed = _open_components(base), {}
+    joined = _join_components(originals)
     for weights in job.copies:
-        joined = {
-            f"{k}.{name}": t for k, own in originals.items() for name, t in own.tensors.items()
-        }
         merged = overlays.overlay(Weights(joined), _add_component(weights, originals))
         for key in {
             name.partition(".")[0] for name in merged if merged.tensors[name] is not joined[name]

@@ -24,11 +24,12 @@ def advance_steps(tree: Tree, found: list[Optimizer], then: int | None, now: int
     """`then` is the step of the file, if that is known."""
     steps = (join(o.location, "state", key, "step") for o in found for key in o.keys)
     numbers: Numbers = {name: now for name in steps if name in tree.entries}
-    above = [at for o in found for at in (parent(parent(o.location)), parent(o.location))]
-    own = [join(at, key) for at in ("", "state", *above) for key in optimizers.STEP_KEYS]
-    for name in (*own, *filter(_PACED.search, tree.entries)) if then is not None else ():
+    if then is None:
+        return numbers
+    own = optimizers.list_step_names(o.location for o in found)
+    for name in (*own, *filter(_PACED.search, tree.entries)):
         # A script may save the number of its last step, counted from 0.
-        if (count := tree.count(name)) is not None and then is not None and count - then in (-1, 0):
+        if (count := tree.count(name)) is not None and count - then in (-1, 0):
             numbers[name] = now + count - then
     return numbers
 

@@ -23,10 +23,10 @@ from jax_ema._porting.runs import Parameter, Run
 from jax_ema._weights.tensors import Tensor, apply
 
 _FIELDS = {
-    (state, moment.optax[-1])
+    field
     for counterpart in COUNTERPARTS.values()
     for moment in counterpart.moments
-    for state in moment.optax[:-1]
+    for field in moment.fields
 }
 _STATES = {state for state, _ in _FIELDS}
 Fields = dict[tuple[str, str], Path]  # For one parameter: the path of each class's field.
@@ -127,8 +127,7 @@ def pair_up(
 
 
 def _find(moment: Moment, fields: Fields) -> Path | None:
-    pairs = ((state, moment.optax[-1]) for state in moment.optax[:-1])
-    return next((fields[pair] for pair in pairs if pair in fields), None)
+    return next((fields[pair] for pair in moment.fields if pair in fields), None)
 
 
 def _settle_kind(
@@ -148,7 +147,7 @@ def _settle_kind(
         )
     for kind in _list_kinds(group):
         used = [m for m in COUNTERPARTS[kind].moments if m.torch in kept or not kept]
-        pairs = [{(state, m.optax[-1]) for state in m.optax[:-1]} for m in used]
+        pairs = [set(m.fields) for m in used]
         is_complete = not kept or all(not own.isdisjoint(held) for own in pairs)
         if is_complete and not strays and set(held) <= set().union(*pairs):
             if len(_list_kinds(group)) > 1:
