@@ -2,11 +2,13 @@
 
 Usage: python benchmarks/evidence.py
 
-Each trial is a real file with two copies under keys that say nothing, beside the optimizer.
+Each trial is a real file with two copies under keys that say nothing, beside the optimizer. Each
+average is also saved under its right name, where the values must not overrule or doubt that.
 """
 
 import collections
 import copy
+import math
 import sys
 import tempfile
 import warnings
@@ -23,6 +25,13 @@ import jax_ema
 Task = tuple[Callable[[], nn.Module], Callable[[nn.Module], torch.Tensor]]
 State = dict[str, torch.Tensor]
 DECAYS = (0.9, 0.99, 0.999, 0.9999)
+# The learning rate's share of its peak, by the share of the run that is done.
+COURSES: dict[str, Callable[[float], float]] = {
+    "constant": lambda done: 1,
+    "cosine": lambda done: (1 + math.cos(math.pi * done / 1.05)) / 2,
+    "cosine to zero": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "sudden falls": lambda done: 0.1 ** ((done > 0.24) + (done > 0.45) + (done > 0.9)),
+}
 TEXT = "".join(file.read_text() for file in sorted(Path(torch.nn.__file__).parent.glob("*.py")))
 
 
@@ -75,7 +84,7 @@ def published() -> Task:
 
 
 def trials(
-    task: Task, kind: str, rate: float, steps: int, cosine: bool
+    task: Task, kind: str, rate: float, steps: int, course: str
 ) -> Iterator[tuple[str, dict]]:
     """Files' contents. In each, `trained` is the trained copy until the keys are hidden."""
     make, loss = task
@@ -86,9 +95,7 @@ def trials(
     optimizer = (
         torch.optim.AdamW(groups, rate) if kind == "AdamW" else torch.optim.SGD(groups, rate, 0.9)
     )
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(
-        optimizer, steps * (1.05 if cosine else 1e6)
-    )
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: COURSES[course](n / steps))
     first = best = copy.deepcopy(model.state_dict())
     averages = {decay: copy.deepcopy(first) for decay in DECAYS}
     stranger = type(model)(model.config) if hasattr(model, "config") else make()
@@ -124,26 +131,39 @@ def verdict(contents: dict, path: Path, swap: bool) -> str:
     return "right" if "b" in contents and roles[f"{other}/*"] == "ema" else "wrong"
 
 
+def judge_named(contents: dict, path: Path) -> str:
+    """The average lies among the model's own buffers, where scripts do swap the two for a save."""
+    own = {f"ema_{name.replace('.', '_')}": t for name, t in contents["b"].items()}
+    torch.save({"state_dict": contents["trained"] | own, "optimizer": contents["optimizer"]}, path)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        found = jax_ema.read(path).ema()
+    name = max(contents["b"], key=lambda name: contents["b"][name].numel())
+    if not torch.equal(torch.tensor(found[name]), contents["b"][name]):
+        return "exchanged"
+    return "doubted" if any("mislead" in str(w.message) for w in caught) else "right"
+
+
 def main() -> None:
     small = [("AdamW", 3e-4), ("AdamW", 2e-3), ("SGD", 0.03)]
-    runs = [
-        (t, *o, 1600, c) for t in (transformer, convolutional) for o in small for c in (False, True)
-    ]
-    runs += [(published, "AdamW", 2e-5, 120, False), (published, "SGD", 1e-3, 120, True)]
+    runs = [(t, *o, 1600, c) for t in (transformer, convolutional) for o in small for c in COURSES]
+    runs += [(published, "AdamW", 2e-5, 120, "constant"), (published, "SGD", 1e-3, 120, "cosine")]
     counts: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    named: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
         for seed, (task, *options) in enumerate(runs):
             torch.manual_seed(seed)
             for number, (case, contents) in enumerate(trials(task(), *options)):
                 found = verdict(contents, Path(scratch, "run.pt"), bool(number % 2))
-                is_true = case.startswith("Average")
-                for row in (case, f"Average, {task.__name__}", "Average, all")[
-                    : 3 if is_true else 1
-                ]:
-                    counts[row][found] += 1
+                counts[case][found] += 1
+                if case.startswith("Average"):
+                    counts[f"Average, rate: {options[-1]}"][found] += 1
+                    counts["Average, all"][found] += 1
+                    named[options[-1]][judge_named(contents, Path(scratch, "run.pt"))] += 1
             print(task.__name__, *options, dict(counts["Average, all"]), file=sys.stderr)
     rows = [(k, c.total(), c["right"], c["unsure"], c["wrong"]) for k, c in sorted(counts.items())]
     table(["The other copy", "Files", "Found to trail", "No average claimed", "Wrong"], rows)
+    rows = [(k, c.total(), c["right"], c["doubted"], c["exchanged"]) for k, c in named.items()]
+    table(["Rightly named, by rate", "Files", "Taken", "Names doubted", "Exchanged"], rows)
 
 
 if __name__ == "__main__":

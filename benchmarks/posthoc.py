@@ -1,11 +1,13 @@
 """Post-hoc averages against truly tracked ones on a real run, and what they cost.
 
-Usage: python benchmarks/posthoc.py [accuracy] [solve] [memory]
+Usage: python benchmarks/posthoc.py [accuracy] [checkpoints] [solve] [memory]
 """
 
 import sys
 import tempfile
 import time
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import toy_transformer
 from flax import nnx
 from jax.flatten_util import ravel_pytree
 from measure import machine, processes, table
@@ -27,21 +30,35 @@ STEPS = 6400
 STORED, WIDTHS = (0.05, 0.10), (0.03, 0.075, 0.15, 0.20, 0.25)
 
 
-def training_run() -> np.ndarray:
-    """The weights of the examples' flow model before training and after each Adam step."""
-    graph, params = nnx.split(toy_flow.Flow(nnx.Rngs(0), width=64))
+def train(module: Any, model: nnx.Module, tx: Any) -> tuple[np.ndarray, Callable[[Any], float]]:
+    """The weights before training and after each step, and the held-out loss of any weights."""
+    graph, params = nnx.split(model)
     first, unravel = ravel_pytree(params)
-    tx = optax.adam(2e-3)
 
     def step(carry: Any, seed: jax.Array) -> Any:
         weights, state = carry
-        grads = jax.grad(
-            lambda w: toy_flow.loss(nnx.merge(graph, unravel(w)), toy_flow.batch(seed))
-        )
-        updates, state = tx.update(grads(weights), state)
+        grads = jax.grad(lambda w: module.loss(nnx.merge(graph, unravel(w)), module.batch(seed)))
+        updates, state = tx.update(grads(weights), state, weights)
         return (weights + updates, state), weights + updates
 
-    return np.vstack([first, jax.lax.scan(step, (first, tx.init(first)), jnp.arange(STEPS))[1]])
+    def held_out_loss(weights: Any) -> float:
+        return float(module.held_out_loss(nnx.merge(graph, unravel(np.float32(weights)))))
+
+    later = jax.lax.scan(step, (first, tx.init(first)), jnp.arange(STEPS))[1]
+    return np.vstack([first, later]), held_out_loss
+
+
+def train_flow() -> tuple[np.ndarray, Callable[[Any], float]]:
+    return train(toy_flow, toy_flow.Flow(nnx.Rngs(0), width=64), optax.adam(2e-3))
+
+
+def train_transformer() -> tuple[np.ndarray, Callable[[Any], float]]:
+    rate = optax.warmup_cosine_decay_schedule(0, 3e-3, 200, STEPS, 3e-4)
+    return train(
+        toy_transformer,
+        toy_transformer.Transformer(nnx.Rngs(0)),
+        optax.adamw(rate, weight_decay=0.1),
+    )
 
 
 def gamma(width: float) -> float:
@@ -87,7 +104,7 @@ def lucidrains(history: np.ndarray, interval: int, folder: Path) -> Any:
 
 
 def accuracy(folder: Path) -> None:
-    history, decays, rows = training_run(), posthoc.profiles(STORED), []
+    history, decays, rows = train_flow()[0], posthoc.profiles(STORED), []
     average = jax_ema.averager(decays)
     advance = jax.jit(
         lambda s, ws: jax.lax.scan(lambda s, w: (average.update({"w": w}, s), None), s, ws)[0]
@@ -139,6 +156,50 @@ def accuracy(folder: Path) -> None:
     table(header, rows)
 
 
+def save_checkpoints(folder: Path, trained: np.ndarray, count: int, decay: float | None) -> Path:
+    """As DiT's script saves them, with an average that PyTorch keeps in float32."""
+    import torch
+
+    folder.mkdir()
+    average = torch.tensor(trained[0])
+    for step, weights in enumerate(map(torch.tensor, trained[1:]), 1):
+        average.lerp_(weights, 1 - (decay or 0))
+        if step % (STEPS // count) == 0:
+            copies = {"model": weights} | ({"ema": average} if decay else {})
+            torch.save({k: {"fc.weight": w} for k, w in copies.items()}, folder / f"{step:07}.pt")
+    return folder
+
+
+def checkpoints(folder: Path) -> None:
+    """Merging gets the best shares for the trained weights alone: a run with no average."""
+    warnings.filterwarnings("ignore", "The snapshots cannot give")
+    for title, (history, loss) in {
+        "Flow": train_flow(),
+        "Transformer": train_transformer(),
+    }.items():
+        rows = []
+        for count, stored in ((8, 0.9999), (32, 0.9999), (8, 0.999), (32, 0.999), (32, 0.99)):
+            name = f"{title}-{count}-{stored}"
+            both = posthoc.read(
+                save_checkpoints(folder / name, history, count, stored), decay=stored
+            )
+            alone = posthoc.read(save_checkpoints(folder / f"{name}-alone", history, count, None))
+            for decay in {0.997, 0.999, 0.9995} - {stored}:
+                shares = (1 - decay) * decay ** np.arange(STEPS, -1, -1.0)
+                true = np.append(decay**STEPS, shares[1:]) @ history
+                made = [posthoc.reconstruct(run, decay)["fc.weight"] for run in (alone, both)]
+                spread = np.linalg.norm(history[-1] - true)
+                merged, ours = (float(np.linalg.norm(one - true) / spread) for one in made)
+                losses = ", ".join(f"{loss(one):.4f}" for one in (*made, true))
+                claimed = posthoc.fit(both, decay).error
+                rows.append(
+                    (count, f"{stored}", f"{decay}", merged, ours, ours / merged, claimed, losses)
+                )
+        print(f"{title}: the trained weights' held-out loss is {loss(history[-1]):.4f}")
+        header = ["Checkpoints", "Stored", "Wanted", "Merge", "Both copies", "Ratio", "Claimed"]
+        table([*header, "Loss: merge, both, tracked"], sorted(rows))
+
+
 def write_snapshots(folder: Path, counts: np.ndarray, size: int) -> float:
     """Snapshots of a run that jumps from count to count. Returns the median seconds of a save."""
     decays = posthoc.profiles()
@@ -187,7 +248,7 @@ def memory(folder: Path) -> None:
 
 if __name__ == "__main__":
     machine()
-    parts = {"accuracy": accuracy, "solve": solve, "memory": memory}
+    parts = {"accuracy": accuracy, "checkpoints": checkpoints, "solve": solve, "memory": memory}
     for part in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as scratch:
             parts[part](Path(scratch))

@@ -11,21 +11,23 @@ from jax_ema._lazy import on_first_use
 
 if TYPE_CHECKING:
     from jax_ema import checkpoint, posthoc, presets, pytorch, schedules
+    from jax_ema._convert.converting import convert
     from jax_ema._core.link import Averager, averager, ema
     from jax_ema._core.readers import ema_model, ema_params, set_ema
     from jax_ema._core.state import WeightEmaState
     from jax_ema._core.statistics import update_bn
-    from jax_ema._layouts.reading import read
-    from jax_ema._layouts.writing import write
-    from jax_ema._porting.converting import convert
+    from jax_ema._read.checkpoint import Checkpoint
+    from jax_ema._read.reading import read
     from jax_ema._weights.distances import diff
     from jax_ema._weights.sums import merge
     from jax_ema._weights.weights import Weights
+    from jax_ema._write.writing import write
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Averager",
+    "Checkpoint",
     "CheckpointError",
     "EmaWarning",
     "WeightEmaState",
@@ -55,9 +57,10 @@ __getattr__, __dir__ = on_first_use(
         "_core.readers": ("ema_model", "ema_params", "set_ema"),
         "_core.state": ("WeightEmaState",),
         "_core.statistics": ("update_bn",),
-        "_layouts.reading": ("read",),
-        "_layouts.writing": ("write",),
-        "_porting.converting": ("convert",),
+        "_read.checkpoint": ("Checkpoint",),
+        "_read.reading": ("read",),
+        "_write.writing": ("write",),
+        "_convert.converting": ("convert",),
         "_weights.distances": ("diff",),
         "_weights.sums": ("merge",),
         "_weights.weights": ("Weights",),

@@ -1,6 +1,7 @@
 """The error and warning types, and the wording of lists of names."""
 
 import difflib
+import itertools
 import os
 import sys
 import warnings
@@ -8,7 +9,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
-_COMPARISONS = 200_000  # Bounds the search for near matches, which is quadratic.
+_COMPARISONS = 20_000  # Bounds the search for near matches.
+_MOST_LINES = 10  # Of one list. A message has up to three, and must fit a screen.
+_MOST_CHARACTERS = 700  # Of one line, into which a file may put a name of any length.
 
 
 class CheckpointError(ValueError):
@@ -32,7 +35,13 @@ def printable(text: object) -> str:
 
 def printable_lines(text: object) -> str:
     """`printable`, for a message whose own line breaks must stay."""
-    return "\n".join(map(printable, str(text).split("\n")))
+    return "\n".join(_shorten(printable(line)) for line in str(text).split("\n"))
+
+
+def _shorten(line: str) -> str:
+    """The cause is at a line's start and the remedy at its end, so the middle goes."""
+    half = _MOST_CHARACTERS // 2
+    return line if len(line) <= _MOST_CHARACTERS else f"{line[:half]} ... {line[-half:]}"
 
 
 def warn(message: str) -> None:
@@ -51,8 +60,12 @@ def describe(array: Any) -> str:
 
 
 def listing(title: str, lines: Iterable[str]) -> str:
-    """An indented list under a title, or nothing if the list is empty."""
-    body = "".join(f"\n    {printable(line)}" for line in lines)
+    """The start of a list, indented under a title; or nothing if the list is empty."""
+    lines = list(lines)
+    shown = [printable(line) for line in lines[:_MOST_LINES]]
+    if len(lines) > _MOST_LINES:
+        shown[-1] = f"and {len(lines) - _MOST_LINES + 1:,} more"
+    body = "".join(f"\n    {line}" for line in shown)
     return f"\n  {title}:{body}" if body else ""
 
 
@@ -60,10 +73,11 @@ def unpaired(title: str, these: Mapping[str, Any], others: Mapping[str, Any]) ->
     """Lists arrays that found no partner, each with the likeliest one among `others`."""
 
     def line(name: str, array: Any) -> str:
-        near = nearest(name, array, others) if len(these) * len(others) <= _COMPARISONS else None
+        near = nearest(name, array, others) if len(others) <= _COMPARISONS else None
         return f"{name} {describe(array)}" + (f"  (nearest: {near})" if near else "")
 
-    return listing(title, (line(name, array) for name, array in these.items()))
+    shown = [line(name, array) for name, array in itertools.islice(these.items(), _MOST_LINES)]
+    return listing(title, [*shown, *itertools.islice(these, _MOST_LINES, None)])
 
 
 def nearest(name: str, array: Any, others: Mapping[str, Any]) -> str | None:

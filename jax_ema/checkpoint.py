@@ -5,16 +5,21 @@ lacks: an overwrite that cannot lose the old checkpoint, checks by name, and a r
 alone. In each, `path` is one checkpoint or a manager's folder of steps, from either Orbax API.
 """
 
+import functools
 import os
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
+from jax_ema._convert import loading
 from jax_ema._core import paths
-from jax_ema._layouts.reading import read
-from jax_ema._orbax import averages, restoring, writing
-from jax_ema._orbax.reading import Stored
-from jax_ema._porting import loading
+from jax_ema._core import state as states
+from jax_ema._errors import CheckpointError
+from jax_ema._orbax import restoring, saving
+from jax_ema._orbax.stored import Stored
+from jax_ema._read.reading import read
+from jax_ema._runs import adopting
 
-__all__ = ["load_ema", "restore", "save"]
+__all__ = ["adopt", "load_ema", "restore", "save"]
 
 _Tree = TypeVar("_Tree")
 
@@ -24,8 +29,16 @@ def save(path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False) ->
 
     With `overwrite`, the old checkpoint stays until the new one is complete. Nothing other than a
     checkpoint is ever replaced.
+
+    Args:
+        path: The checkpoint's folder, on a disk or at `gs://`.
+        tree: Any pytree. A live NNX object is stored as its `nnx.state`.
+        overwrite: Whether to replace a checkpoint that is there.
+
+    Raises:
+        CheckpointError: The folder exists, holds other files, or is being written.
     """
-    writing.begin_save(path, tree, overwrite=overwrite)()
+    saving.begin_save(path, tree, overwrite=overwrite)()
 
 
 def restore(
@@ -34,6 +47,8 @@ def restore(
     *,
     step: int | None = None,
     init_ema_from: str | None = None,
+    ema_into: str | Mapping[str, str] | None = None,
+    ignore: str | Iterable[str] = (),
 ) -> _Tree:
     """Restores a checkpoint with the structure, dtypes and shardings of `like`.
 
@@ -47,9 +62,54 @@ def restore(
         step: The step to take from a folder; by default the latest finished one.
         init_ema_from: The path of the trained weights in `like`, such as `"params"` or
             `"state/params"`. What the checkpoint lacks of an average starts as their copy.
+        ema_into: For a `like` without the link, the path in it that receives the link's average.
+            For several averages, a dict of such paths by name.
+        ignore: Paths in the checkpoint that `like` leaves out on purpose.
+
+    Returns:
+        A tree like `like`, with the stored values.
+
+    Raises:
+        CheckpointError: The checkpoint is missing or damaged, or does not fit `like`.
     """
     like, join = paths.split_nnx(like)
-    return join(restoring.restore(Stored(path, step), like, init_ema_from))
+    find_other = functools.partial(adopting.find_other_average, path, step)
+    changes = restoring.Changes(init_ema_from, ema_into, ignore, find_other_average=find_other)
+    return join(restoring.restore(Stored(path, step), like, changes))
+
+
+def adopt(
+    path: str | os.PathLike[str],
+    like: _Tree,
+    *,
+    at: str | None = None,
+    count: int | None = None,
+    step: int | None = None,
+) -> _Tree:
+    """Restores a run that kept an average of its own into one whose chain ends in `ema`.
+
+    The old average goes into the link as a full average, with its count, and `like` need not have
+    its old leaves.
+
+    Args:
+        path: One checkpoint, or a folder of steps.
+        like: As in `restore`.
+        at: The old average's location. By default it is found as by `jax_ema.read`.
+        count: The updates that it has had. By default its own counter, or else the run's step.
+        step: The step to take from a folder; by default the latest finished one.
+
+    Returns:
+        A tree like `like`, with the stored values.
+
+    Raises:
+        CheckpointError: No single average or count is found, or the leaves do not fit `like`.
+    """
+    like, join = paths.split_nnx(like)
+    if not states.find(like):
+        raise ValueError("`like` has no average to adopt into. End its chain in jax_ema.ema(...).")
+    stored = Stored(path, step)
+    changes = restoring.Changes(adoption=adopting.describe(stored.path, at, count))
+    return join(restoring.restore(stored, like, changes))
 
 
 def load_ema(
@@ -59,6 +119,7 @@ def load_ema(
     name: str | None = None,
     step: int | None = None,
     at: str | None = None,
+    unreplicate: bool = False,
 ) -> Any:
     """Reads only the averaged weights from a training checkpoint.
 
@@ -72,15 +133,23 @@ def load_ema(
         name: Which average, where there are several.
         step: The step to take from a folder; by default the latest finished one.
         at: The path of a subtree, such as `"generator"`, where there are several optimizers.
+        unreplicate: Drop the device axis that `pmap` left on every leaf. It also goes if `like`
+            lacks it.
+
+    Returns:
+        The average, in the form of `like`.
+
+    Raises:
+        CheckpointError: The checkpoint has no such average, or it does not fit `like`.
     """
-    if not averages.is_ours(path, step):
-        return loading.load_average(read(path, step=step, at=at).ema(name), like)
-    stored, subtree = Stored(path, step), paths.parse(at or "")
-
-    def find_trained() -> paths.Path | None:
-        trained = read(stored.path, at=at)._pair(name).copies.online
-        return paths.parse(str(trained).removesuffix("*")) if trained else None
-
-    if like is None:
-        return averages.on_device(averages.load(stored, None, name, subtree, find_trained))
-    return averages.load(stored, like, name, subtree, find_trained)
+    ckpt = read(path, step=step, at=at, unreplicate=unreplicate)
+    shapes = {getattr(leaf, "shape", ()) for leaf in paths.named(paths.split_nnx(like)[0]).values()}
+    if ckpt._has_unwanted_replicas(name, shapes):
+        ckpt = read(path, step=step, at=at, unreplicate=True)
+    weights, trained = ckpt._take_for_jax(name)
+    if weights.framework == "pytorch" and trained is None:
+        raise CheckpointError(
+            "These weights have PyTorch's names and axes. "
+            "Use pytorch.to_flax(read(path).ema(), like)."
+        )
+    return loading.load_tree(weights) if like is None else loading.load_into(like, weights, trained)

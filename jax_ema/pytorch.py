@@ -6,8 +6,8 @@ converted.
 
 from typing import TYPE_CHECKING
 
-from jax_ema._layers.kinds import Link
-from jax_ema._layers.rules import (
+from jax_ema._convert.kinds import Link
+from jax_ema._convert.rules import (
     Rule,
     flatten,
     fuse,
@@ -23,23 +23,23 @@ from jax_ema._layers.rules import (
     within,
     zeros,
 )
-from jax_ema._layouts.checkpoints import Checkpoint
-from jax_ema._layouts.parts import Part
-from jax_ema._layouts.publishing import merge_adapter
-from jax_ema._layouts.reading import read
-from jax_ema._layouts.writing import LAYOUTS
-from jax_ema._layouts.writing import write_file as write
 from jax_ema._lazy import on_first_use
+from jax_ema._read.checkpoint import Checkpoint
+from jax_ema._read.parts import Part
+from jax_ema._read.reading import read
 from jax_ema._weights.wrappers import strip_prefixes
+from jax_ema._write.bases import merge_adapter
+from jax_ema._write.writing import LAYOUTS
+from jax_ema._write.writing import write_file as write
 
 if TYPE_CHECKING:
-    from jax_ema._comparing.comparing import compare
-    from jax_ema._comparing.reports import Comparison
-    from jax_ema._finding.finding import find_rules
-    from jax_ema._layers.tracing import linen_rules
-    from jax_ema._porting.converting import from_flax, to_flax
-    from jax_ema._porting.exporting import export_run
-    from jax_ema._porting.resuming import resume
+    from jax_ema._compare.comparing import compare
+    from jax_ema._compare.comparison import Comparison
+    from jax_ema._convert.converting import from_flax, to_flax
+    from jax_ema._convert.linen_tracing import linen_rules
+    from jax_ema._find_rules.finding import find_rules
+    from jax_ema._runs.exporting import export_run
+    from jax_ema._runs.resuming import resume
 
 __all__ = [
     "LAYOUTS",
@@ -77,12 +77,12 @@ __all__ = [
 __getattr__, __dir__ = on_first_use(
     __name__,
     {
-        "_comparing.comparing": ("compare",),
-        "_comparing.reports": ("Comparison",),
-        "_finding.finding": ("find_rules",),
-        "_layers.tracing": ("linen_rules",),
-        "_porting.converting": ("from_flax", "to_flax"),
-        "_porting.exporting": ("export_run",),
-        "_porting.resuming": ("resume",),
+        "_compare.comparing": ("compare",),
+        "_compare.comparison": ("Comparison",),
+        "_find_rules.finding": ("find_rules",),
+        "_convert.linen_tracing": ("linen_rules",),
+        "_convert.converting": ("from_flax", "to_flax"),
+        "_runs.exporting": ("export_run",),
+        "_runs.resuming": ("resume",),
     },
 )

@@ -22,7 +22,18 @@ _WIDEST = 12**-0.5  # The sigma_rel of a plain mean.
 
 
 def warmup(decay: float, offset: float = 10) -> Schedule:
-    """`min(decay, (t + 1) / (t + offset))`."""
+    """`min(decay, (t + 1) / (t + offset))`.
+
+    Args:
+        decay: The decay that the rule ends at.
+        offset: A larger one makes the decay rise more slowly.
+
+    Returns:
+        A schedule, to pass to `ema` as its decay.
+
+    Raises:
+        ValueError: An argument is out of its range.
+    """
     floor, offset = 1 - number("decay", decay, 0, 1), number("offset", offset, 1)
     return Schedule(
         f"warmup({decay}, offset={offset})",
@@ -33,7 +44,20 @@ def warmup(decay: float, offset: float = 10) -> Schedule:
 def inverse(
     decay: float, inv_gamma: float = 1, power: float = 2 / 3, min_decay: float = 0
 ) -> Schedule:
-    """`1 - (1 + t / inv_gamma) ** -power`, held within `[min_decay, decay]`."""
+    """`1 - (1 + t / inv_gamma) ** -power`, held within `[min_decay, decay]`.
+
+    Args:
+        decay: The upper bound.
+        inv_gamma: It stretches the warm-up.
+        power: A larger one makes the decay rise faster.
+        min_decay: The lower bound.
+
+    Returns:
+        A schedule, to pass to `ema` as its decay.
+
+    Raises:
+        ValueError: An argument is out of its range.
+    """
     decay = number("decay", decay, 0, 1)
     min_decay = number("min_decay", min_decay, 0, decay)
     inv_gamma, power = positive("inv_gamma", inv_gamma), number("power", power)
@@ -47,6 +71,16 @@ def power(*, sigma_rel: float | None = None, gamma: float | None = None) -> Sche
     """`(1 - 1 / (t + 1)) ** (gamma + 1)`, the profile of Karras et al. (arXiv 2312.02696).
 
     Give either `gamma` or `sigma_rel`: the profile's width as a share of the run, at most 0.2887.
+
+    Args:
+        sigma_rel: The profile's width.
+        gamma: Its exponent.
+
+    Returns:
+        A schedule, to pass to `ema` as its decay.
+
+    Raises:
+        ValueError: Both or neither is given, or one is out of its range.
     """
     if (sigma_rel is None) == (gamma is None):
         raise ValueError("Pass either sigma_rel or gamma, and not both.")
@@ -59,7 +93,18 @@ def power(*, sigma_rel: float | None = None, gamma: float | None = None) -> Sche
 
 
 def half_life(steps: float, rampup: float | None = None) -> Schedule:
-    """`0.5 ** (1 / min(steps, rampup * t))`: a weight's share halves in that many steps."""
+    """`0.5 ** (1 / min(steps, rampup * t))`: a weight's share halves in that many steps.
+
+    Args:
+        steps: The half-life.
+        rampup: Until it is reached, the half-life is this share of the run so far.
+
+    Returns:
+        A schedule, to pass to `ema` as its decay.
+
+    Raises:
+        ValueError: An argument is out of its range.
+    """
     steps = positive("steps", steps)
     slope = None if rampup is None else positive("rampup", rampup)
 
@@ -71,7 +116,19 @@ def half_life(steps: float, rampup: float | None = None) -> Schedule:
 
 
 def cosine(init_value: float, end_value: float, steps: int) -> Schedule:
-    """Half a cosine from `init_value` to `end_value`, then level, as in BYOL and DINO."""
+    """Half a cosine from `init_value` to `end_value`, then level, as in BYOL and DINO.
+
+    Args:
+        init_value: The first decay.
+        end_value: The last.
+        steps: The count at which that is reached.
+
+    Returns:
+        A schedule, to pass to `ema` as its decay.
+
+    Raises:
+        ValueError: An argument is out of its range.
+    """
     first, last = number("init_value", init_value, 0, 1), number("end_value", end_value, 0, 1)
     length = positive("steps", steps)
 
@@ -83,7 +140,11 @@ def cosine(init_value: float, end_value: float, steps: int) -> Schedule:
 
 
 def uniform() -> Schedule:
-    """`t / (t + 1)`: the plain mean of the weights after each step, as in SWA."""
+    """`t / (t + 1)`: the plain mean of the weights after each step, as in SWA.
+
+    Returns:
+        A schedule, to pass to `ema` as its decay.
+    """
     return Schedule("uniform()", lambda xp, t: 1 / (t + 1.0))
 
 

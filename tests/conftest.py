@@ -19,7 +19,8 @@ settings.load_profile("quick")
 
 # A missing torch is an error, except in the run that proves the package works without it.
 WITHOUT_TORCH = os.environ.get("JAX_EMA_TEST_WITHOUT_TORCH") == "1"
-collect_ignore = ["tpu", "with_torch"] if WITHOUT_TORCH else ["tpu"]
+collect_ignore = ["tpu"]
+collect_ignore_glob = ["*with_torch"] if WITHOUT_TORCH else []
 
 
 def pytest_sessionstart():

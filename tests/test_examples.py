@@ -36,6 +36,13 @@ def test_sharded_linen(run):
     assert averaged < trained
 
 
+def test_data_parallel(run):
+    output = run("data_parallel.py")
+    trained, averaged = losses(output)
+    assert f"keeps {1 / jax.device_count():.1%} of the average" in output
+    assert averaged < trained
+
+
 def test_teacher(run):
     first, *_, last = losses(run("teacher.py"))
     assert last < first / 4

@@ -5,6 +5,7 @@
 
 import doctest
 import importlib
+import importlib.metadata
 import inspect
 import pkgutil
 import re
@@ -53,7 +54,9 @@ def surface():
             ]
             name += str(inspect.Signature(bare))
         yield name
-    for name, command in typer.main.get_command(_cli.app).commands.items():
+    app = typer.main.get_command(_cli.app)
+    yield " ".join(["jax-ema", *(flag for p in app.params for flag in p.opts)])
+    for name, command in app.commands.items():
         yield " ".join(["jax-ema", name, *(flag for p in command.params for flag in p.opts)])
 
 
@@ -80,6 +83,22 @@ def test_the_whole_surface_is_pinned():
 
 def test_everything_public_has_a_docstring():
     assert [name for name, member in PUBLIC.items() if not member.__doc__] == []
+
+
+def test_every_argument_and_result_is_documented():
+    lacking = []
+    for name, member in PUBLIC.items():
+        if inspect.isfunction(member) and not member.__name__.startswith("_"):
+            signature, text = inspect.signature(member), inspect.getdoc(member)
+            arguments = [argument for argument in signature.parameters if argument != "self"]
+            wanted = [f"\n    {argument}: " for argument in arguments]
+            wanted += ["\nReturns:"] * bool(arguments and signature.return_annotation)
+            lacking += [(name, entry.strip()) for entry in wanted if entry not in text]
+    assert lacking == []
+
+
+def test_the_version_is_the_installed_one(cli):
+    assert cli("--version") == f"jax-ema {importlib.metadata.version('jax-ema')}\n"
 
 
 MODULES = [module.name for module in pkgutil.walk_packages(jax_ema.__path__, "jax_ema.")]

@@ -93,6 +93,16 @@ def write_everything(folder):
         ["convert", str(folder / "plain.pt"), str(folder / "converted")], standalone_mode=False
     )
     write_later_forms(folder)
+    write_set_average(folder)
+
+
+def write_set_average(folder):
+    """The average is set to 0 after one step, and only one of two averages goes into snapshots."""
+    run = stepped("named", new_run("named"))
+    run = jax_ema.set_ema(run, jax.tree.map(jnp.zeros_like, run["params"]), count=1, name="ema")
+    checkpoint.save(folder / "set", run := stepped("named", run))
+    with posthoc.Snapshots(folder / "set_snapshots", {"ema": 0.5}) as snapshots:
+        snapshots.save(run)
 
 
 TABLE = np.arange(6, dtype="f4").reshape(2, 3)
@@ -188,6 +198,16 @@ def test_a_stored_run(stored):
     assert optimizer.step[...] == 2
     run = stepped("nnx", {"model": model, "optimizer": optimizer})
     assert_close(jax_ema.ema_params(run)["kernel"], 7.5)
+
+
+@pytest.mark.parametrize("stored", ARCHIVES[2:], ids=lambda p: p.name, indirect=True)
+def test_a_stored_average_that_was_set(stored, tmp_path):
+    with posthoc.Snapshots(tmp_path, {"ema": 0.5}) as snapshots:
+        snapshots.save(checkpoint.restore(stored / "set", new_run("named")))
+    for folder in (stored / "set_snapshots", tmp_path):
+        with pytest.warns(jax_ema.EmaWarning) as caught:
+            assert_close(posthoc.reconstruct(folder, 0.5)["bias"], 4)
+        assert "50% of the result" in str(caught[-1].message)
 
 
 if __name__ == "__main__":

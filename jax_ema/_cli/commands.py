@@ -1,5 +1,6 @@
 """The commands and their arguments."""
 
+import itertools
 import json
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,6 +11,8 @@ import jax_ema
 from jax_ema import pytorch
 from jax_ema._cli import display, inputs
 from jax_ema._cli.display import ROLES
+from jax_ema._layouts import table
+from jax_ema._storage import addresses
 
 app = typer.Typer(
     help="Inspect, convert, compare and merge averaged weights, in PyTorch or Orbax checkpoints.",
@@ -26,7 +29,7 @@ Source = Annotated[
 Target = Annotated[str, typer.Argument(help=_DST)]
 Copy = Annotated[
     Literal["ema", "online"] | None,
-    typer.Option(help="Which copy. By default the average, or else the only weights."),
+    typer.Option(help="Which copy. By default the average, or else the usual weights."),
 ]
 Name = Annotated[str | None, typer.Option(help="Which average, where there are several.")]
 At = Annotated[str | None, typer.Option(help="Read only this subtree, such as state/params.")]
@@ -40,11 +43,35 @@ ParamNames = Annotated[
     str | None,
     typer.Option(help="For a layout that is a list: a .txt of the parameters' names, in order."),
 ]
-EmaAt = Annotated[str | None, typer.Option(help="The average's location, in an unknown family.")]
+EmaAt = Annotated[str | None, typer.Option(help="The average's location, in an unknown layout.")]
 OnlineAt = Annotated[str | None, typer.Option(help="The trained weights' location, likewise.")]
 Dtype = Annotated[str | None, typer.Option(help="Cast the floats, for example to bfloat16.")]
+Unreplicate = Annotated[
+    bool, typer.Option("--unreplicate", help="Drop the device axis that pmap left on every leaf.")
+]
 Force = Annotated[bool, typer.Option("--force", help="Replace the destination.")]
 Decay = Annotated[float | None, typer.Option(min=0, max=1, help="A constant decay.")]
+Layout = Annotated[str, typer.Option(help=f"For the output: {', '.join(pytorch.LAYOUTS)}.")]
+Base = Annotated[
+    str | None,
+    typer.Option(help="The model that the run started from. It supplies what the source lacks."),
+]
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"jax-ema {jax_ema.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _take_common_options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -55,23 +82,35 @@ def inspect(
     like: Like = None,
     ema_at: EmaAt = None,
     online_at: OnlineAt = None,
+    unreplicate: Unreplicate = False,
 ) -> None:
     """Show what a checkpoint holds, from its index and a few of its values."""
-    found = inputs.read(path, at, like, ema_at, online_at).report()
-    flags = {"--at": at, "--like": like, "--ema-at": ema_at, "--online-at": online_at}
-    if len(found["names"]) > 1:
+    found = inputs.read(path, at, like, ema_at, online_at, unreplicate).report()
+    given = {"--at": at, "--like": like, "--ema-at": ema_at, "--online-at": online_at}
+    flags = {flag: value for flag, value in given.items() if value}
+    found["next"] = _suggest_convert(path, found, flags)
+    if unreplicate:
+        found["next"] += " --unreplicate"
+    if as_json:
+        print(json.dumps(found, indent=2))
+    else:
+        display.report(found)
+
+
+def _suggest_convert(path: str, found: dict[str, Any], given: dict[str, str]) -> str:
+    """The command that takes the average out, or else the first model."""
+    flags = dict(given)
+    if found["names"] and found["default"] is None:
         flags["--name"] = found["names"][0]
     if found["is_tentative"]:
         flags["--weights"] = "ema"
     models = [part["location"] for part in found["parts"] if part["role"] == "weights"]
     if len(models) > 1 and not found["names"]:
         flags["--at"] = models[0]
-    if found["needs_like"] and not like:
-        flags["--like"] = "names.txt"
-    output = "weights.safetensors" if found["copies"][0]["role"] != "ema" else "ema.safetensors"
-    words = [word for flag, value in flags.items() if value for word in (flag, value)]
-    found["next"] = display.command("convert", path, output, *words)
-    print(json.dumps(found, indent=2)) if as_json else display.report(found)
+    if found["needs_like"]:
+        flags.setdefault("--like", "names.txt")
+    output = "ema.safetensors" if found["names"] else "weights.safetensors"
+    return display.command("convert", path, output, *itertools.chain(*flags.items()))
 
 
 @app.command()
@@ -82,9 +121,7 @@ def convert(
     name: Name = None,
     at: At = None,
     dtype: Dtype = None,
-    layout: Annotated[
-        str, typer.Option(help=f"For the output: {', '.join(pytorch.LAYOUTS)}.")
-    ] = "plain",
+    layout: Layout = table.DEFAULT,
     model: Annotated[
         str | None,
         typer.Option(
@@ -102,36 +139,24 @@ def convert(
     ] = None,
     force: Force = False,
     param_names: ParamNames = None,
-    base: Annotated[
-        str | None,
-        typer.Option(
-            help="The model that the run started from. It supplies what the source lacks."
-        ),
-    ] = None,
+    base: Base = None,
     adapter_config: Annotated[
         str | None, typer.Option(help="A LoRA's adapter_config.json, if it is not beside it.")
     ] = None,
+    unreplicate: Unreplicate = False,
 ) -> None:
     """Take the average out of a checkpoint, under clean names."""
-    ckpt = inputs.read(src, at, like, ema_at, online_at)
-    is_folder = layout in ("pretrained", "peft")
-    names = ckpt.names if layout == "pretrained" and name is None and ckpt.names[1:] else [name]
-    copies = [inputs.take(ckpt, weights, one, buffers) for one in names]
-    holds_both = layout != "plain" and not is_folder and weights is None
-    if holds_both and copies[0].role == "ema" and ckpt.has("online", name):
-        copies.append(ckpt.online(name))
+    ckpt, entry = inputs.read(src, at, like, ema_at, online_at, unreplicate), table.get(layout)
+    taken = inputs.take_for_layout(ckpt, entry, weights, name, buffers)
+    copies = taken
     if model:
-        flax, rules = inputs.build_model(model)
-        to: Any = "pytorch" if is_folder or Path(dst).suffix[1:].isalpha() else "jax"
-        try:
-            copies = [jax_ema.convert(copy, flax, to=to, rules=rules) for copy in copies]
-        except TypeError as error:
-            raise jax_ema.CheckpointError(f"--model {model} gave no model. {error}") from error
+        is_orbax = not entry.is_folder and not Path(dst).suffix[1:].isalpha()
+        copies = inputs.convert_all(taken, model, "jax" if is_orbax else "pytorch")
     with display.progress("Converting", *copies) as (first, *rest):
         jax_ema.write(
             dst,
-            [first, *rest] if is_folder else first,
-            online=rest[0] if rest and not is_folder else None,
+            [first, *rest] if entry.is_folder else first,
+            online=rest[0] if rest and not entry.is_folder else None,
             layout=layout,
             dtype=dtype,
             settings={} if decay is None else {"decay": decay},
@@ -140,14 +165,9 @@ def convert(
             base=base,
             adapter_config=adapter_config,
         )
-    display.say(f"Took {' and '.join(ROLES[copy.role] for copy in copies)} from {src}.")
-    display.left_behind(ckpt.parts, [copy.role for copy in copies], len(ckpt.names) > len(names))
-    owner = display.FRAMEWORKS[first.framework or ckpt.framework]
-    if model:
-        display.say(f"Names and axes are now those of {owner}.")
-    else:
-        display.say(f"Names and axes stay as they are ({owner}'s); --model converts them.")
-    display.say(f"Wrote {len(first)} tensors to {dst}" + (f", over {base}." if base else "."))
+    display.account(src, ckpt.parts, taken)
+    display.framework(first.framework or ckpt.framework, is_converted=bool(model))
+    display.written(first, dst, base)
 
 
 @app.command()
@@ -158,12 +178,16 @@ def diff(
     name: Name = None,
     at: At = None,
     like: Like = None,
+    unreplicate: Unreplicate = False,
 ) -> None:
     """Show how far apart two checkpoints are, tensor by tensor."""
     sides = [(a, weights), (b, weights)] if b else [(a, "ema"), (a, "online")]
-    taken = [inputs.take(inputs.read(path, at, like), role, name) for path, role in sides]
+    taken = [
+        inputs.take(inputs.read(path, at, like, unreplicate=unreplicate), role, name)
+        for path, role in sides
+    ]
     for letter, (path, _), side in zip("AB", sides, taken, strict=True):
-        display.say(f"{letter}: {ROLES[side.role]} of {path}")
+        display.say(f"{letter}: {ROLES[side.role]} of {addresses.show(path)}")
     with display.progress("Comparing", *taken) as (left, right):
         distances = jax_ema.diff(left, right)
     display.distances(left, right, distances)
@@ -171,7 +195,12 @@ def diff(
 
 @app.command()
 def merge(
-    sources: Annotated[list[str], typer.Argument(help="Checkpoints of one model, oldest first.")],
+    sources: Annotated[
+        list[str],
+        typer.Argument(
+            help="Checkpoints of one model, oldest first; or a run's folder, with --last."
+        ),
+    ],
     output: Annotated[str, typer.Option("--output", "-o", help=_DST)],
     shares: Annotated[
         str | None, typer.Option(help="A weight for each, such as 1,1,2. Scaled to add up to 1.")
@@ -182,22 +211,33 @@ def merge(
     at: At = None,
     dtype: Dtype = None,
     force: Force = False,
+    unreplicate: Unreplicate = False,
+    last: Annotated[
+        int | None, typer.Option(min=1, help="Take this many from the end of a run's folder.")
+    ] = None,
+    layout: Layout = table.DEFAULT,
+    base: Base = None,
 ) -> None:
     """Average several checkpoints: equally, by given shares, or by a decay."""
-    parts = inputs.parse_shares(shares, decay, len(sources))
-    taken = [inputs.take(inputs.read(path, at), weights, name) for path in sources]
+    parts = inputs.parse_shares(shares, decay, last or len(sources))
+    opened = inputs.read_merged(sources, last, at, unreplicate)
+    sources = [path for path, _ in opened]
+    taken = [inputs.take(ckpt, weights, name) for _, ckpt in opened]
     display.columns(
         [
-            (f"{number}", f"{part:.6g}", f"{ROLES[one.role]} of {path}")
+            (f"{number}", f"{part:.6g}", f"{ROLES[one.role]} of {addresses.show(path)}")
             for number, (part, one, path) in enumerate(zip(parts, taken, sources, strict=True), 1)
         ]
     )
-    _write("Merging", output, jax_ema.merge(taken, parts), dtype, force)
+    _write("Merging", output, jax_ema.merge(taken, parts), dtype, force, layout, base)
 
 
 @app.command()
 def posthoc(
-    folder: Annotated[str, typer.Argument(help="Snapshots of jax_ema, ema-pytorch or EDM2.")],
+    folder: Annotated[
+        str,
+        typer.Argument(help="A run's checkpoints, or snapshots of jax_ema, ema-pytorch or EDM2."),
+    ],
     dst: Target,
     sigma_rel: Annotated[float | None, typer.Option(help="The width of a power profile.")] = None,
     decay: Decay = None,
@@ -211,8 +251,17 @@ def posthoc(
     batch_size: Annotated[int | None, typer.Option(min=1, help="For EDM2 with --decay.")] = None,
     dtype: Dtype = None,
     force: Force = False,
+    stored_decay: Annotated[
+        float | None,
+        typer.Option(min=0, max=1, help="The decay of the checkpoints' average, if they omit it."),
+    ] = None,
+    stored_step: Annotated[
+        list[str] | None, typer.Option(help="NAME=STEP, once for each checkpoint, if they omit it.")
+    ] = None,
+    layout: Layout = table.DEFAULT,
+    base: Base = None,
 ) -> None:
-    """Make any average from a run's snapshots."""
+    """Make any average from a run's checkpoints or snapshots."""
     if (sigma_rel is None) == (decay is None):
         raise typer.BadParameter("Pass either --sigma-rel or --decay.")
     from jax_ema import posthoc, schedules
@@ -223,16 +272,25 @@ def posthoc(
         sigma_rels=stored_sigma_rel or None,
         update_every=update_every,
         batch_size=batch_size,
+        decay=stored_decay,
+        steps=inputs.parse_steps(stored_step) if stored_step else None,
     )
     average, fit = posthoc.weights(run, target, count=count), posthoc.fit(run, target, count=count)
-    _write("Reading snapshots", dst, average, dtype, force)
-    display.say(
-        f"Made {target!r} at count {average.count} from {len(run.averages)} stored averages."
-    )
+    _write("Reading snapshots", dst, average, dtype, force, layout, base)
+    used = (fit.coefficients != 0).sum()
+    display.say(f"Made {target!r} at count {average.count} from {used} stored averages.")
     display.say(f"Fit error: {fit.error:.2%} of that average's distance from the trained weights.")
 
 
-def _write(title: str, path: str, weights: jax_ema.Weights, dtype: str | None, force: bool) -> None:
+def _write(
+    title: str,
+    path: str,
+    weights: jax_ema.Weights,
+    dtype: str | None,
+    force: bool,
+    layout: str,
+    base: str | None,
+) -> None:
     with display.progress(title, weights) as (watched,):
-        jax_ema.write(path, watched, dtype=dtype, overwrite=force)
-    display.say(f"Wrote {len(weights)} tensors to {path}.")
+        jax_ema.write(path, watched, dtype=dtype, overwrite=force, layout=layout, base=base)
+    display.written(weights, path, base)

@@ -1,6 +1,7 @@
 """Prints to the terminal. Whatever came from a file is shown as text."""
 
 import contextlib
+import itertools
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
@@ -8,10 +9,12 @@ from typing import Any
 
 from jax_ema import Weights
 from jax_ema._errors import describe, printable, printable_lines
+from jax_ema._storage import addresses
 from jax_ema.pytorch import Part
 
-ROLES = {"ema": "the average", "online": "the trained weights", "weights": "the only weights"}
-FRAMEWORKS = {"pytorch": "PyTorch", "jax": "Flax"}
+ROLES = {"ema": "the average", "online": "the trained weights", "weights": "the weights"}
+_MOST_PARTS = 20
+_FRAMEWORKS = {"pytorch": "PyTorch", "jax": "Flax"}
 
 
 def say(line: str = "") -> None:
@@ -40,62 +43,93 @@ def size(count: float) -> str:
 
 def report(found: dict[str, Any]) -> None:
     """Shows what `inspect` found."""
-    rows = [("path", found["path"]), ("family", f"{found['layout']} ({found['container']})")]
-    titles = {"ema": "average", "online": "trained", "unlabelled": "weights"}
+    rows = [("path", found["path"]), ("layout", f"{found['layout']} ({found['container']})")]
     for copy in found["copies"]:
-        name = "" if copy["name"] in (None, "ema") else f" {copy['name']}"
-        types = ", ".join(f"{count} {dtype}" for dtype, count in copy["dtypes"].items())
-        amount = f"{copy['values']:,} values, {size(copy['bytes'])}"
-        rows.append((titles[copy["role"]] + name, f"at {copy['at']}"))
-        rows.append(("", f"{copy['tensors']} tensors ({types}), {amount}"))
-        if copy["count"] is not None:
-            rows.append(("", f"count {copy['count']}"))
-        if copy["wrappers"]:
-            rows.append(("", f"wrappers removed: {', '.join(copy['wrappers'])}"))
-        if copy["settings"]:
-            rows.append(
-                ("", "settings: " + ", ".join(f"{k}={v}" for k, v in copy["settings"].items()))
-            )
-    for number, (name, kind) in enumerate(found["components"].items()):
-        rows.append(("" if number else "components", f"{name}: {kind}"))
+        rows += _title(*_describe_copy(copy))
+    rows += _title("components", [f"{name}: {kind}" for name, kind in found["components"].items()])
     if found["step"] is not None:
         rows.append(("step", str(found["step"])))
-    for group in (group for optimizer in found["optimizers"] for group in optimizer["groups"]):
-        settings = ", ".join(f"{k}={v}" for k, v in group["settings"].items() if v is not False)
-        title = f"{group['kind'] or 'of an unknown kind'} for {group['parameters']} tensors"
-        rows.append(("optimizer", f"{title}: {settings}" if settings else title))
-    for number, part in enumerate(found["parts"]):
-        amount = f"{part['tensors']} tensors, {size(part['bytes'])}"
-        rows.append(("" if number else "parts", f"{part['location']}: {part['role']}, {amount}"))
-        rows.append(("", f"  {part['reason']}"))
+    for optimizer in found["optimizers"]:
+        rows += [("optimizer", _describe_group(group)) for group in optimizer["groups"]]
+    rows += _title("parts", list(itertools.chain(*map(_describe_part, found["parts"]))))
     if found["preset"]:
         rows.append(("preset", found["preset"]))
     for warning in found["warnings"]:
-        rows += [("" if n else "warning", line) for n, line in enumerate(warning.split("\n"))]
+        rows += _title("warning", warning.split("\n"))
     columns([*rows, ("next", found["next"])])
-    if found["chain"]:
-        for line in (
-            "",
-            "To go on in JAX, pass this to pytorch.resume:",
-            *found["chain"].split("\n"),
-        ):
+    _show_chain(found["chain"])
+
+
+def _title(title: str, lines: list[str]) -> list[tuple[str, str]]:
+    """Rows that have the title before the first line."""
+    return [("" if number else title, line) for number, line in enumerate(lines)]
+
+
+def _describe_copy(copy: dict[str, Any]) -> tuple[str, list[str]]:
+    title = {"ema": "average", "online": "trained", "unlabelled": "weights"}[copy["role"]]
+    types = ", ".join(f"{count} {dtype}" for dtype, count in copy["dtypes"].items())
+    amount = f"{copy['values']:,} values, {size(copy['bytes'])}"
+    lines = [f"at {copy['at']}", f"{copy['tensors']} tensors ({types}), {amount}"]
+    if copy["count"] is not None:
+        lines.append(f"count {copy['count']}")
+    if copy["wrappers"]:
+        lines.append(f"wrappers removed: {', '.join(copy['wrappers'])}")
+    if copy["settings"]:
+        lines.append("settings: " + ", ".join(f"{k}={v}" for k, v in copy["settings"].items()))
+    return title if copy["name"] in (None, "ema") else f"{title} {copy['name']}", lines
+
+
+def _describe_group(group: dict[str, Any]) -> str:
+    settings = ", ".join(f"{k}={v}" for k, v in group["settings"].items() if v is not False)
+    title = f"{group['kind'] or 'of an unknown kind'} for {group['parameters']} tensors"
+    return f"{title}: {settings}" if settings else title
+
+
+def _describe_part(part: dict[str, Any]) -> tuple[str, str]:
+    amount = f"{part['tensors']} tensors, {size(part['bytes'])}"
+    return f"{part['location']}: {part['role']}, {amount}", f"  {part['reason']}"
+
+
+def _show_chain(source: str | None) -> None:
+    if source:
+        for line in ("", "To go on in JAX, pass this to pytorch.resume:", *source.split("\n")):
             say(line)
 
 
-def left_behind(parts: Sequence[Part], taken: list[str], has_more: bool) -> None:
-    """`taken` has the role of each copy that was. Those come first among the parts."""
-    rest, unseen = [], list(taken)
-    for part in parts:
-        unseen.remove(part.role) if part.role in unseen else rest.append(part)
-    if has_more:
-        say("Left behind: the other averages.")
-        rest = [part for part in rest if part.role not in taken]
+def account(source: str, parts: Sequence[Part], taken: Sequence[Weights]) -> None:
+    """Says which parts of a checkpoint some weights are, and which they leave behind."""
+    roles = {part.location: part.role for part in reversed(parts)}
+    locations = [weights._origin.location for weights in taken]
+    titles = (
+        ROLES.get(roles.get(at, ""), ROLES[w.role]) for at, w in zip(locations, taken, strict=True)
+    )
+    say(f"Took {' and '.join(titles)} from {addresses.show(source)}, at {' and '.join(locations)}.")
+    for weights in taken:
+        if weights._origin.borrowed:
+            say(
+                f"The average lacks {weights._origin.borrowed} tensors, which are the trained ones."
+            )
+    rest = [f"{part.location} ({part.role})" for part in parts if part.location not in locations]
     if rest:
-        say("Left behind: " + "; ".join(f"{p.location} ({p.role})" for p in rest[:20]) + ".")
+        say(f"Left behind: {'; '.join(rest[:_MOST_PARTS])}.")
+
+
+def framework(name: str, is_converted: bool) -> None:
+    if is_converted:
+        say(f"Names and axes are now those of {_FRAMEWORKS[name]}.")
+    else:
+        say(f"Names and axes stay as they are ({_FRAMEWORKS[name]}'s); --model converts them.")
+
+
+def written(weights: Weights, path: str, base: str | None = None) -> None:
+    say(
+        f"Wrote {len(weights)} tensors to {path}"
+        + (f", over {addresses.show(base)}." if base else ".")
+    )
 
 
 def command(*words: object) -> str:
-    return shlex.join(map(str, ("jax-ema", *words)))
+    return shlex.join(addresses.show(str(word)) for word in ("jax-ema", *words))
 
 
 def distances(left: Weights, right: Weights, apart: dict[str, tuple[float, float]]) -> None:

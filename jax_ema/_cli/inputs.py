@@ -1,5 +1,6 @@
 """Turns the text of flags into the arguments of public functions."""
 
+import functools
 import importlib
 import math
 import os
@@ -9,8 +10,11 @@ from typing import Any
 import typer
 
 import jax_ema
-from jax_ema import CheckpointError, Weights
-from jax_ema.pytorch import Checkpoint
+from jax_ema import Checkpoint, CheckpointError, Weights
+from jax_ema._errors import warn
+from jax_ema._layouts.layout import Layout
+from jax_ema._read import series
+from jax_ema._storage import addresses, limits, spans
 
 
 def read(
@@ -19,18 +23,56 @@ def read(
     like: str | None = None,
     ema_at: str | None = None,
     online_at: str | None = None,
+    unreplicate: bool = False,
 ) -> Checkpoint:
-    layout = {role: place for role, place in {"ema": ema_at, "online": online_at}.items() if place}
-    return jax_ema.read(path, like=read_names(like) if like else None, layout=layout or None, at=at)
+    layout = {role: where for role, where in {"ema": ema_at, "online": online_at}.items() if where}
+    return jax_ema.read(
+        path,
+        like=read_names(like) if like else None,
+        layout=layout or None,
+        at=at,
+        unreplicate=unreplicate,
+    )
+
+
+def read_merged(
+    sources: list[str], last: int | None, at: str | None, unreplicate: bool
+) -> list[tuple[str, Checkpoint]]:
+    """The checkpoints that `merge` was given, or the last ones of the run that it was given."""
+    read_one = functools.partial(jax_ema.read, at=at, unreplicate=unreplicate)
+    if last is None:
+        opened = [(path, read_one(path)) for path in sources]
+    elif len(sources) > 1:
+        raise typer.BadParameter("--last goes with one folder, which holds a run's checkpoints.")
+    else:
+        run = series.open_series(sources[0], read_one)
+        if len(run) < last:
+            raise CheckpointError(
+                f"{sources[0]} holds {len(run)} checkpoints of a run, and --last asks for {last}. "
+                "Pass the folder that has all of them, or a smaller number."
+            )
+        opened = [(str(path), ckpt) for path, ckpt in run.items()][-last:]
+    if len(opened) == 1:
+        warn(
+            "There is only one checkpoint, so nothing is averaged. Pass several, or a run's folder "
+            "with --last N."
+        )
+    return opened
+
+
+def parse_steps(texts: list[str]) -> dict[str, int]:
+    pairs = [text.rpartition("=") for text in texts]
+    if not all(name and step.isdecimal() for name, _, step in pairs):
+        raise typer.BadParameter("--stored-step takes NAME=STEP, such as epoch_3.pt=1500.")
+    return {name: int(step) for name, _, step in pairs}
 
 
 def read_names(path: str) -> Weights | list[str]:
-    if not path.lower().endswith(".txt"):
+    file = addresses.resolve(path)
+    if file.suffix.lower() != ".txt":
         return jax_ema.read(path).weights()
-    import fsspec
-
-    with fsspec.open(path, expand=False) as file:
-        data = file.read()
+    with spans.reading(file):
+        data = spans.read_whole(file, limits.NAME_BYTES, "bytes of names")
     is_wide = data[:2] in (b"\xff\xfe", b"\xfe\xff")
     return data.decode("utf-16" if is_wide else "utf-8-sig", "replace").split()
 
@@ -39,6 +81,25 @@ def take(ckpt: Checkpoint, role: str | None, name: str | None, buffers: Any = "s
     if role == "online":
         return ckpt.online(name)
     return (ckpt.ema if role else ckpt.weights)(name, buffers=buffers)
+
+
+def take_for_layout(
+    ckpt: Checkpoint, layout: Layout, role: str | None, name: str | None, buffers: Any
+) -> list[Weights]:
+    """As many copies as the layout holds, unless the flags choose one."""
+    if layout.holds == "components" and name is None and not ckpt._decision.default:
+        return [take(ckpt, role, one, buffers) for one in ckpt.names or [None]]
+    first = take(ckpt, role, name, buffers)
+    wants_both = layout.holds == "both" and role is None and first.role == "ema"
+    return [first, ckpt.online(name)] if wants_both and ckpt.has("online", name) else [first]
+
+
+def convert_all(copies: list[Weights], factory: str, to: Any) -> list[Weights]:
+    model, rules = build_model(factory)
+    try:
+        return [jax_ema.convert(copy, model, to=to, rules=rules) for copy in copies]
+    except TypeError as error:
+        raise CheckpointError(f"--model {factory} gave no model. {error}") from error
 
 
 def build_model(factory: str) -> tuple[Any, Any]:
@@ -58,12 +119,10 @@ def build_model(factory: str) -> tuple[Any, Any]:
 
 def parse_shares(text: str | None, decay: float | None, count: int) -> list[float]:
     """A decay gives those of an average that starts as the first source."""
-    if decay is not None and text is None:
-        return [
-            (1 - decay if index else 1) * decay ** (count - 1 - index) for index in range(count)
-        ]
+    if text is None:
+        return [1 / count] * count if decay is None else _list_decay_shares(decay, count)
     try:
-        shares = [1.0] * count if text is None else list(map(float, text.split(",")))
+        shares = list(map(float, text.split(",")))
     except ValueError:
         shares = []
     if decay is not None or len(shares) != count or not 0 < sum(shares) < math.inf:
@@ -71,3 +130,7 @@ def parse_shares(text: str | None, decay: float | None, count: int) -> list[floa
             f"Pass either --decay, or --shares with {count} numbers that have a positive sum."
         )
     return [share / sum(shares) for share in shares]
+
+
+def _list_decay_shares(decay: float, count: int) -> list[float]:
+    return [decay ** (count - 1), *((1 - decay) * decay**age for age in reversed(range(count - 1)))]

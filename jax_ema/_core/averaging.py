@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,11 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jax_ema._core import blend, masks, paths, placement, timing
+from jax_ema._core import blend, masks, paths, placement, splitting, timing
+from jax_ema._core import state as states
 from jax_ema._core.blend import Call, Window
 from jax_ema._core.decay import Schedule, standard_promotion
-from jax_ema._core.offloading import Pipeline
+from jax_ema._core.offloading import Pipeline, Update
 from jax_ema._core.paths import Path
+from jax_ema._core.splitting import Axes, Split
 from jax_ema._core.state import FRESH, OFFLOADED, WeightEmaState
 from jax_ema._errors import warn
 
@@ -34,6 +37,7 @@ class Averaging:
     dtype: Any
     compensated: bool
     offload: bool
+    shard_over: Axes
 
     @standard_promotion
     def init(self, tree: Any) -> WeightEmaState:
@@ -44,38 +48,45 @@ class Averaging:
                 f"The mask {self.mask} matches no weight. A filter by type needs the Variables, as "
                 "nnx.Optimizer and nnx.state give them, and `wrt` must include that type."
             )
-        absent = dict.fromkeys(paths.named(tree), optax.MaskedNode())
-
-        def stored(leaves: Leaves) -> Any:
-            if self.offload and placement.has_host_memory(weights.values()):
-                placement.require_host_memory()
-                leaves = {path: placement.to_host(leaf) for path, leaf in leaves.items()}
-            return paths.replace(tree, absent | leaves)
-
-        # Counters go where the weights are. Left uncommitted, they would compile the step twice,
-        # and Orbax would restore them onto a single device.
-        everywhere = placement.replicated(weights.values())
-
-        def record(value: Any) -> Any:
-            return jnp.array(value) if everywhere is None else jax.device_put(value, everywhere)
-
+        if self.shard_over:
+            tree, weights = self._split(tree, weights)
         averages, residuals = {}, {}
         for name in self.schedules:
-            averages[name] = stored({p: self._copy(w) for p, w in weights.items()})
+            averages[name] = self._store(tree, weights, self._copy)
             if self.compensated:
-                floats = {p: w for p, w in weights.items() if blend.is_averaged(w)}
-                residuals[name] = stored({p: self._first_residual(w) for p, w in floats.items()})
-        scalars = {
-            "count": np.int32(0),
-            **{
-                field: dict.fromkeys(self.schedules, np.float32(value))
-                for field, value in FRESH.items()
-            },
-            **self._settings(),
-        }
-        return WeightEmaState(
-            weight_ema=averages, residual=residuals, **jax.tree.map(record, scalars)
+                floats = {path: w for path, w in weights.items() if blend.is_averaged(w)}
+                residuals[name] = self._store(tree, floats, self._first_residual)
+        return states.make_class(self.shard_over)(
+            weight_ema=averages, residual=residuals, **self._first_scalars(weights)
         )
+
+    def _split(self, tree: Any, weights: Leaves) -> tuple[Any, Leaves]:
+        """The tree and its weights, annotated and placed as the average will be."""
+        split = Split.find(self.shard_over, list(weights.values()))
+        if split is None:
+            splitting.require_mesh(self.shard_over, weights)
+            return tree, weights
+        return split.start(tree, weights)
+
+    def _store(self, tree: Any, weights: Leaves, start: Callable[[jax.Array], jax.Array]) -> Any:
+        """A tree with the first value for each of these weights, and holes for all others."""
+        leaves = {path: start(weight) for path, weight in weights.items()}
+        if self.offload and placement.has_host_memory(weights.values()):
+            placement.require_host_memory()
+            leaves = {path: placement.to_host(leaf) for path, leaf in leaves.items()}
+        return paths.replace(tree, dict.fromkeys(paths.named(tree), optax.MaskedNode()) | leaves)
+
+    def _first_scalars(self, weights: Leaves) -> Any:
+        """Counters go where the weights are.
+
+        Left uncommitted, they would compile the step twice, and Orbax would restore them onto a
+        single device.
+        """
+        fresh = {field: dict.fromkeys(self.schedules, np.float32(v)) for field, v in FRESH.items()}
+        scalars = {"count": np.int32(0), **fresh, **self._settings()}
+        if (everywhere := placement.replicated(weights.values())) is None:
+            return jax.tree.map(jnp.array, scalars)
+        return jax.tree.map(lambda value: jax.device_put(value, everywhere), scalars)
 
     def checked(self, tree: Any, state: WeightEmaState) -> Leaves:
         """The tree's leaves that the state averages. Raises if the two do not belong together."""
@@ -104,14 +115,18 @@ class Averaging:
     def advance(self, weights: Leaves, state: WeightEmaState) -> WeightEmaState:
         """One call. The weights must be computed already: doing so in a branch copies the model."""
         count = optax.safe_increment(state.count)
+        if split := self.find_split(weights, state):
+            first = paths.named(next(iter(state.weight_ema.values())))
+            weights = split.slice_weights(weights, first)
         new: dict[str, Any] = {field: {} for field in ("weight_ema", "residual", *FRESH)}
         for name, schedule in self.schedules.items():
             rate = timing.rate_of_call(schedule, count, self.every, self.start)
             acts, values = rate > 0, {"last_decay": 1 - rate, "last_rate": rate}
             before = state.filled[name], state.filled_residual[name]
             after: list[Any]
-            rate, *after = timing.debiased(rate, *before) if self.debias else (rate, 1.0, 0.0)
-            for field, was, now in zip(("filled", "filled_residual"), before, after, strict=True):
+            rate, *after = (timing.debiased if self.debias else timing.undebiased)(rate, *before)
+            at_start = before[0], jnp.minimum(before[1], 0)  # A copy leaves nothing of a set value.
+            for field, was, now in zip(("filled", "filled_residual"), at_start, after, strict=True):
                 values[field] = jnp.where(count <= self.start, was, now)
             for field, value in values.items():
                 last = getattr(state, field)[name]
@@ -128,24 +143,18 @@ class Averaging:
             field: jnp.where(count > 0, value, getattr(state, field))  # Keeps the old placement.
             for field, value in self._settings().items()
         }
-        return WeightEmaState(count=count, **new, **settings)
+        return type(state)(count=count, **new, **settings)
+
+    def find_split(self, weights: Leaves, state: WeightEmaState) -> Split | None:
+        if not self.shard_over:
+            return None
+        return Split.find(self.shard_over, jax.tree.leaves((state.weight_ema, weights)))
 
     def _step(self, name: str, weights: Leaves, old: tuple[Any, Any], call: Call) -> Any:
+        """One average and its residual, after the call."""
         averages, residuals = paths.named(old[0]), paths.named(old[1])
         stored = {path: (average, residuals.get(path)) for path, average in averages.items()}
-
-        def update(path: Path, arrays: Any, weight: jax.Array, window: Window | None) -> Any:
-            seed = zlib.crc32("/".join((name, *path)).encode())
-            if window:
-                return blend.blend(arrays[0], arrays[1], weight, call, np.uint32(seed), window)
-            is_dithered = arrays[0].dtype == jnp.bfloat16
-            return _blend_leaf(*arrays, weight, call, np.uint32(seed) if is_dithered else None)
-
-        def act(stored: Leaves) -> Leaves:
-            return {
-                path: update(path, arrays, weights[path], None) for path, arrays in stored.items()
-            }
-
+        update = functools.partial(_update_leaf, name, call)
         moves = any(map(placement.on_host, averages.values()))
         if moves or (self.offload and not _was_left_on_device(averages)):
             # A branch even if it is always taken, so that the gradients are freed before it begins.
@@ -154,11 +163,21 @@ class Averaging:
             new = jax.lax.cond(
                 _hide(call.rate > 0, call.turn), run, lambda same: same, pipeline.send(stored)
             )
-        elif timing.is_fixed(self.every, 1) and self.schedules[name]._stride == 1:
-            new = act(stored)
         else:
-            new = jax.lax.cond(call.rate > 0, act, lambda same: same, stored)
+            new = self._update_on_device(name, update, stored, weights, call)
         return [paths.replace(old[i], {path: new[path][i] for path in new}) for i in (0, 1)]
+
+    def _update_on_device(
+        self, name: str, update: Update, stored: Leaves, weights: Leaves, call: Call
+    ) -> Any:
+        def act(stored: Leaves) -> Leaves:
+            return {
+                path: update(path, arrays, weights[path], None) for path, arrays in stored.items()
+            }
+
+        if timing.is_fixed(self.every, 1) and self.schedules[name]._stride == 1:
+            return act(stored)
+        return jax.lax.cond(call.rate > 0, act, lambda same: same, stored)
 
     def _call(self, name: str, rate: jax.Array, count: jax.Array, filled: jax.Array) -> Call:
         schedule = self.schedules[name]
@@ -207,6 +226,18 @@ _REMEDY = (
     "Make a new state with init (set_ema carries an average over), or restore the checkpoint "
     "with jax_ema.checkpoint.restore(..., init_ema_from=...)."
 )
+
+
+def _update_leaf(
+    name: str, call: Call, path: Path, arrays: Any, weight: jax.Array, window: Window | None
+) -> Any:
+    average, residual = arrays
+    seed = np.uint32(zlib.crc32("/".join((name, *path)).encode()))
+    if window:
+        return blend.blend(average, residual, weight, call, seed, window)
+    return _blend_leaf(
+        average, residual, weight, call, seed if average.dtype == jnp.bfloat16 else None
+    )
 
 
 def _as_array(leaf: Any) -> jax.Array:

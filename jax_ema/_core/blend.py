@@ -73,35 +73,47 @@ def blend(
         return weight.astype(average.dtype), residual
     storage, dtype = average.dtype, working_dtype(average.dtype)
     old, target = widen(average, dtype), widen(weight, dtype)
-    rate, copy = call.rate.astype(jnp.finfo(dtype).dtype), call.copies
     carried = None if residual is None else widen(residual, dtype)
-
-    # Zeroing the gap is the cheapest way to keep non-finite weights out.
-    gap = old - target if carried is None else (old - target) + carried
-    step = rate * jnp.where(jnp.isfinite(gap), gap, 0)
-    step = step if carried is None else step - carried
-    exact = old - step
+    step = _find_step(old, target, carried, call.rate.astype(jnp.finfo(dtype).dtype))
 
     if storage == jnp.bfloat16 and residual is None:
         # An average that is already the weight's nearest neighbour stays: frozen leaves hold still.
         settled = target.astype(storage) == average
-        new = jnp.where(settled, average, _dither(exact, seed, call.turn, window))
+        new = jnp.where(settled, average, _dither(old - step, seed, call.turn, window))
     else:
-        new = exact.astype(storage)
+        new = (old - step).astype(storage)
     lost = None if residual is None else (old - widen(new, dtype)) - step
 
-    is_first = call.is_first if jnp.issubdtype(dtype, jnp.floating) else None
-    is_empty = False if is_first is None else old == _EMPTY
-    if copy is not None:
-        copy = (copy | is_empty) & jnp.isfinite(target)
-        new = jnp.where(copy, target.astype(storage), new)
-        lost = None if lost is None else jnp.where(copy, target - widen(new, dtype), lost)
-    if is_first is not None:
-        is_empty = (is_first | is_empty) & ~jnp.isfinite(target) & jnp.isfinite(old)
-        new = jnp.where(is_empty, _EMPTY, new).astype(storage)
+    new, lost = _copy_where_due(new, lost, old, target, call)
     if residual is None or lost is None:
         return new, None
     return new, jnp.where(jnp.isfinite(lost), lost, 0).astype(residual.dtype)
+
+
+def _find_step(
+    old: jax.Array, target: jax.Array, carried: jax.Array | None, rate: jax.Array
+) -> jax.Array:
+    """What to take off the average. Zeroing the gap is the cheapest way to keep out a NaN."""
+    gap = old - target if carried is None else (old - target) + carried
+    step = rate * jnp.where(jnp.isfinite(gap), gap, 0)
+    return step if carried is None else step - carried
+
+
+def _copy_where_due(
+    new: jax.Array, lost: jax.Array | None, old: jax.Array, target: jax.Array, call: Call
+) -> tuple[jax.Array, jax.Array | None]:
+    """A decay of 0 is an exact copy. Under `debias`, so is an element's first finite weight."""
+    storage = new.dtype
+    is_first = call.is_first if jnp.issubdtype(old.dtype, jnp.floating) else None
+    is_empty = False if is_first is None else old == _EMPTY
+    if call.copies is not None:
+        copy = (call.copies | is_empty) & jnp.isfinite(target)
+        new = jnp.where(copy, target.astype(storage), new)
+        lost = None if lost is None else jnp.where(copy, target - widen(new, old.dtype), lost)
+    if is_first is not None:
+        is_empty = (is_first | is_empty) & ~jnp.isfinite(target) & jnp.isfinite(old)
+        new = jnp.where(is_empty, _EMPTY, new).astype(storage)
+    return new, lost
 
 
 def mix(x: jax.Array) -> jax.Array:

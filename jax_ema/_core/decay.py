@@ -49,7 +49,14 @@ class Schedule:
 
     @standard_promotion
     def rate(self, count: Any) -> jax.Array:
-        """`1 - decay`, at full relative precision."""
+        """`1 - decay`, at full relative precision.
+
+        Args:
+            count: The calls before this one.
+
+        Returns:
+            An array shaped like `count`.
+        """
         return jnp.asarray(self._formula(jnp, jnp.asarray(count)), jnp.result_type(float))
 
     def __repr__(self) -> str:
@@ -110,13 +117,8 @@ def _require_precision(decay: jax.Array) -> None:
 def number(name: str, value: Any, low: float = 0, high: float = math.inf) -> float:
     """Checks an argument that must be a finite number in [low, high]."""
     dtype, value = getattr(value, "dtype", None), _scalar(value)
-    if (
-        high == 1
-        and isinstance(value, float)
-        and value == 1
-        and dtype is not None
-        and dtype.itemsize < 4
-    ):
+    is_narrow = isinstance(value, float) and getattr(dtype, "itemsize", 4) < 4
+    if is_narrow and value == high == 1:
         raise ValueError(
             f"{name} arrived as {dtype}, which rounds it to 1, so the average would never move. "
             "Pass a Python float."

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from jax_ema._core import blend, paths, placement, timing
+from jax_ema._core import blend, paths, placement, splitting, timing
 from jax_ema._core import decay as decays
 from jax_ema._core.averaging import Averaging, Leaves
 from jax_ema._core.decay import Decay
+from jax_ema._core.splitting import Split
 from jax_ema._core.state import WeightEmaState
 
 
@@ -34,6 +35,7 @@ def ema(
     compensated: bool = False,
     offload: bool = False,
     switch_every: int | None = None,
+    shard_over: str | tuple[str, ...] | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Keeps a moving average of the weights. Make it the last link of `optax.chain`.
 
@@ -51,8 +53,8 @@ def ema(
     7.0
 
     Args:
-        decay: A number in [0, 1]; or a schedule, given 0 on the first call after `start`; or a
-            dict of those by name, for several averages.
+        decay: A number in [0, 1]; or a schedule, given 0 on the first call after `start`; or a dict
+            of those by name, for several averages.
         every: Act on each k-th call after `start`, with the product of the k decays.
         start: For this many calls the average is a copy of the weights.
         debias: Give the starting copy no share.
@@ -62,34 +64,23 @@ def ema(
             dithered, reproducibly.
         compensated: Carry the rounding error, so that steps below the storage's resolution add up.
         offload: Keep the average in host memory. It saves a model's worth, and costs time.
-        switch_every: On each such call after `start`, return updates that move the weights onto
-            the average. A multiple of `every`.
-    """
-    averaging = _averaging(decay, every, start, debias, mask, dtype, compensated, offload)
-    if switch_every is not None:
-        switch_every = _setting("switch_every", switch_every, 1)
-        if len(averaging.schedules) > 1:
-            raise ValueError("switch_every needs a single average to switch to; pass one decay.")
-        known = isinstance(switch_every, int) and isinstance(averaging.every, int)
-        if known and switch_every % averaging.every:
-            raise ValueError(f"switch_every={switch_every} must be a multiple of every={every}.")
+        switch_every: On each such call after `start`, return updates that move the weights onto the
+            average. A multiple of `every`.
+        shard_over: A mesh axis, or a tuple of them, over which the weights are replicated. Each of
+            the N replicas then keeps and updates an N-th of the average.
 
-    @_compiled(averaging, switch_every)
-    @decays.standard_promotion
-    def step(old: Leaves, steps: Leaves, state: WeightEmaState) -> tuple[Leaves, WeightEmaState]:
-        moved = {path: w for path, w in old.items() if path in steps and _is_number(w, steps[path])}
-        new = old | optax.apply_updates(moved, {path: steps[path] for path in moved})
-        state = averaging.advance(new, state)
-        if switch_every is None:
-            return {}, state
-        since = state.count - averaging.start
-        now = (since > 0) & (since % switch_every == 0)
-        usual = {path: steps[path] for path, w in moved.items() if blend.is_averaged(w)}
-        switch = functools.partial(_switch, moved, state, averaging.offload)
-        if averaging.offload or not timing.is_fixed(averaging.every, 1):
-            return jax.lax.cond(now, switch, lambda same: same, usual), state
-        # The average has just been read, and a branch would hold all the updates at once.
-        return jax.tree.map(functools.partial(jnp.where, now), switch(usual), usual), state
+    Returns:
+        A gradient transformation. Its `update` needs `params`.
+
+    Raises:
+        ValueError: An argument is out of its range, or the weights do not match the state.
+    """
+    averaging = _averaging(
+        decay, every, start, debias, mask, dtype, compensated, offload, shard_over
+    )
+    if switch_every is not None:
+        switch_every = _check_switch_every(switch_every, averaging)
+    step = _compiled(averaging, switch_every)(functools.partial(_step, averaging, switch_every))
 
     def update(
         updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra: Any
@@ -99,15 +90,8 @@ def ema(
                 "jax_ema.ema averages the weights, so it needs them: "
                 "call tx.update(grads, opt_state, params)."
             )
-        old, steps = averaging.checked(params, state), paths.named(updates)
-        # As in Equinox, a weight whose update is None stays as it is.
-        still = set() if old.keys() <= steps.keys() else paths.left_out(params, updates)
-        expected = {path: weight for path, weight in old.items() if path not in still}
-        steps = {path: steps[path] for path in old if path in steps}
-        if steps.keys() != expected.keys():
-            problems = paths.mismatch(expected, steps, ("the weights", "the updates"))
-            raise ValueError(f"The updates must have the structure of the weights.{problems}")
-        switched, state = step(old, steps, state)
+        old = averaging.checked(params, state)
+        switched, state = step(old, _pair_updates(old, params, updates), state)
         return (paths.replace(updates, switched) if switched else updates), state
 
     return optax.GradientTransformationExtraArgs(averaging.init, update)
@@ -123,6 +107,7 @@ def averager(
     dtype: DTypeLike | None = None,
     compensated: bool = False,
     offload: bool = False,
+    shard_over: str | tuple[str, ...] | None = None,
 ) -> Averager:
     """Averages any pytree outside an optimizer, such as a teacher network or batch statistics.
 
@@ -133,8 +118,27 @@ def averager(
     >>> state = average.update({"w": jnp.array(4.0)}, average.init({"w": jnp.array(8.0)}))
     >>> float(jax_ema.ema_params(state)["w"])
     7.0
+
+    Args:
+        decay: As in `ema`.
+        every: As in `ema`.
+        start: As in `ema`.
+        debias: As in `ema`.
+        mask: As in `ema`.
+        dtype: As in `ema`.
+        compensated: As in `ema`.
+        offload: As in `ema`.
+        shard_over: As in `ema`.
+
+    Returns:
+        An `Averager`, with `init(tree)` and `update(tree, state)`.
+
+    Raises:
+        ValueError: An argument is out of its range.
     """
-    averaging = _averaging(decay, every, start, debias, mask, dtype, compensated, offload)
+    averaging = _averaging(
+        decay, every, start, debias, mask, dtype, compensated, offload, shard_over
+    )
     advance = _compiled(averaging)(averaging.advance)
 
     def update(tree: Any, state: WeightEmaState) -> WeightEmaState:
@@ -158,11 +162,55 @@ def _compiled(
     return lambda function: jax.jit(function, inline=True)
 
 
+def _check_switch_every(switch_every: Any, averaging: Averaging) -> Any:
+    switch_every, every = _setting("switch_every", switch_every, 1), averaging.every
+    if len(averaging.schedules) > 1:
+        raise ValueError("switch_every needs a single average to switch to; pass one decay.")
+    if isinstance(switch_every, int) and isinstance(every, int) and switch_every % every:
+        raise ValueError(f"switch_every={switch_every} must be a multiple of every={every}.")
+    return switch_every
+
+
+def _pair_updates(weights: Leaves, params: Any, updates: Any) -> Leaves:
+    """The updates of the averaged weights. As in Equinox, one whose update is None stays."""
+    steps = paths.named(updates)
+    still = set() if weights.keys() <= steps.keys() else paths.left_out(params, updates)
+    expected = {path: weight for path, weight in weights.items() if path not in still}
+    steps = {path: steps[path] for path in weights if path in steps}
+    if steps.keys() != expected.keys():
+        problems = paths.mismatch(expected, steps, ("the weights", "the updates"))
+        raise ValueError(f"The updates must have the structure of the weights.{problems}")
+    return steps
+
+
+@decays.standard_promotion
+def _step(
+    averaging: Averaging, switch_every: Any, old: Leaves, steps: Leaves, state: WeightEmaState
+) -> tuple[Leaves, WeightEmaState]:
+    """The updates that replace the optimizer's own, if any, and the new state."""
+    moved = {path: w for path, w in old.items() if path in steps and _is_number(w, steps[path])}
+    new = old | optax.apply_updates(moved, {path: steps[path] for path in moved})
+    state = averaging.advance(new, state)
+    if switch_every is None:
+        return {}, state
+    since = state.count - averaging.start
+    now = (since > 0) & (since % switch_every == 0)
+    usual = {path: steps[path] for path, w in moved.items() if blend.is_averaged(w)}
+    split = averaging.find_split(new, state)
+    switch = functools.partial(_switch, moved, state, averaging.offload, split)
+    if averaging.offload or split or not timing.is_fixed(averaging.every, 1):
+        return jax.lax.cond(now, switch, lambda same: same, usual), state
+    # The average has just been read, and a branch would hold all the updates at once.
+    return jax.tree.map(functools.partial(jnp.where, now), switch(usual), usual), state
+
+
 def _is_number(weight: jax.Array, step: jax.Array) -> bool:
     return not placement.is_key(weight) and step.dtype != jax.dtypes.float0
 
 
-def _switch(old: Leaves, state: WeightEmaState, offload: bool, steps: Leaves) -> Leaves:
+def _switch(
+    old: Leaves, state: WeightEmaState, offload: bool, split: Split | None, steps: Leaves
+) -> Leaves:
     """The updates that move the weights onto the average."""
     (average,) = map(paths.named, state.weight_ema.values())
     moves = offload and placement.has_host_memory(old.values())
@@ -173,6 +221,7 @@ def _switch(old: Leaves, state: WeightEmaState, offload: bool, steps: Leaves) ->
             last = next(reversed(switched))
             stored, switched[last] = jax.lax.optimization_barrier((stored, switched[last]))
         target = placement.to_device(stored, moves).astype(weight.dtype)
+        target = split.gather(target) if split else target
         switched[path] = (blend.widen(target, dtype) - blend.widen(weight, dtype)).astype(
             step.dtype
         )
@@ -188,6 +237,7 @@ def _averaging(
     dtype: DTypeLike | None,
     compensated: bool,
     offload: bool,
+    shard_over: Any,
 ) -> Averaging:
     for name, flag in {"debias": debias, "compensated": compensated, "offload": offload}.items():
         if not isinstance(flag, bool):
@@ -201,6 +251,7 @@ def _averaging(
         dtype=None if dtype is None else _storage(dtype),
         compensated=compensated,
         offload=offload,
+        shard_over=() if shard_over is None else splitting.parse_axes(shard_over),
     )
 
 

@@ -18,6 +18,7 @@ from jax_ema._core.paths import Path
 
 # From a leaf's path, its stored arrays, its weight and its window to the new stored arrays.
 Update = Callable[[Path, Any, jax.Array, Window | None], Any]
+Cut = tuple[tuple[int, ...], int, int]
 _PIECES = 48  # Of the model. Two come in while two go out.
 _FEWEST_ELEMENTS = 2**16  # A smaller transfer is mostly latency.
 _TILE_ROWS, _TILE_COLUMNS = 16, 128
@@ -31,19 +32,13 @@ class Pipeline:
     moves: bool
 
     def run(self, stored: dict[Path, Any], weights: dict[Path, Any]) -> dict[Path, Any]:
-        piece = max(sum(weights[path].size for path in stored) // _PIECES, _FEWEST_ELEMENTS)
-        groups: list[list[Path]] = [[]]
-        size = 0
-        for path in stored:
-            if groups[-1] and size + weights[path].size > piece:
-                groups, size = [*groups, []], 0
-            groups[-1].append(path)
-            size += weights[path].size
+        sizes = {path: weights[path].size for path in stored}
+        piece = max(sum(sizes.values()) // _PIECES, _FEWEST_ELEMENTS)
         done: list[dict[Path, Any]] = []
         was_large = False
-        for group in groups:
+        for group in _group(sizes, piece):
             old = {path: stored[path] for path in group}
-            is_large = weights[group[0]].size > piece if group else False
+            is_large = sizes[group[0]] > piece
             wait = 1 if is_large or was_large else 2
             if len(done) >= wait:
                 old, done[-wait:] = lax.optimization_barrier((old, done[-wait:]))
@@ -85,7 +80,20 @@ class Pipeline:
         return jax.tree.map(lambda array: array.reshape(weight.shape), stored)
 
 
-def _choose_cut(weight: jax.Array, piece: int) -> tuple[tuple[int, ...], int, int] | None:
+def _group(sizes: dict[Path, int], piece: int) -> list[list[Path]]:
+    """Runs of leaves that together are no larger than a piece. A large leaf is alone in its own."""
+    groups: list[list[Path]] = []
+    total = 0
+    for path, size in sizes.items():
+        if not groups or total + size > piece:
+            groups.append([])
+            total = 0
+        groups[-1].append(path)
+        total += size
+    return groups
+
+
+def _choose_cut(weight: jax.Array, piece: int) -> Cut | None:
     """A shape to view the leaf in, the axis of it to slice, and the slices' width.
 
     Which axis is sharded is often unknown while tracing. So the axis is first split in as many
@@ -93,20 +101,30 @@ def _choose_cut(weight: jax.Array, piece: int) -> tuple[tuple[int, ...], int, in
     """
     if weight.size <= piece or placement.is_key(weight):
         return None
-    sharding, options = jax.typeof(weight).sharding, []
-    for axis, length in enumerate(weight.shape):
-        parts = math.gcd(length, sharding.mesh.size) if sharding.mesh.auto_axes else 1
-        parts *= (
-            length // sharding.shard_shape(weight.shape)[axis] if sharding.mesh.explicit_axes else 1
-        )
-        rows, step = length // parts, _step_along(weight.shape, axis)
-        width = max(rows * piece // weight.size // step, 1) * step
-        if width < rows and rows % step == 0 and (parts == 1 or axis < weight.ndim - 1):
-            split = (parts, rows) if parts > 1 else (rows,)
-            view = (*weight.shape[:axis], *split, *weight.shape[axis + 1 :])
-            size = max(weight.size * width // rows, piece)
-            options.append((size, view, axis + (parts > 1), width))
-    return min(options, key=lambda option: option[0])[1:] if options else None
+    options = filter(None, (_cut_along(weight, axis, piece) for axis in range(weight.ndim)))
+    _, cut = min(options, key=lambda option: option[0], default=(0, None))
+    return cut
+
+
+def _cut_along(weight: jax.Array, axis: int, piece: int) -> tuple[int, Cut] | None:
+    """The size of a slice along this axis, and its cut. None if the axis allows none."""
+    parts = _count_possible_shards(weight, axis)
+    rows, step = weight.shape[axis] // parts, _step_along(weight.shape, axis)
+    width = max(rows * piece // weight.size // step, 1) * step
+    if width >= rows or rows % step or (parts > 1 and axis == weight.ndim - 1):
+        return None
+    size = max(weight.size * width // rows, piece)
+    if parts == 1:
+        return size, (weight.shape, axis, width)
+    return size, ((*weight.shape[:axis], parts, rows, *weight.shape[axis + 1 :]), axis + 1, width)
+
+
+def _count_possible_shards(weight: jax.Array, axis: int) -> int:
+    sharding, length = jax.typeof(weight).sharding, weight.shape[axis]
+    parts = math.gcd(length, sharding.mesh.size) if sharding.mesh.auto_axes else 1
+    if sharding.mesh.explicit_axes:
+        parts *= length // sharding.shard_shape(weight.shape)[axis]
+    return parts
 
 
 def _step_along(shape: tuple[int, ...], axis: int) -> int:

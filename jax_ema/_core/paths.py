@@ -10,11 +10,22 @@ import optax
 from jax_ema._errors import differences
 
 Path = tuple[str, ...]
+_KEY_FIELDS = {
+    jax.tree_util.DictKey: "key",
+    jax.tree_util.GetAttrKey: "name",
+    jax.tree_util.SequenceKey: "idx",
+}
 
 
 def spell(key_path: Sequence[Any]) -> Path:
     """A JAX key path as strings, the way Orbax stores it."""
-    return tuple(jax.tree_util.keystr((key,), simple=True) for key in key_path)
+    return tuple(map(_spell_key, key_path))
+
+
+def _spell_key(key: Any) -> str:
+    """As `keystr(simple=True)`, which is too slow for the usual keys of a large tree."""
+    field = _KEY_FIELDS.get(type(key))
+    return str(getattr(key, field)) if field else jax.tree_util.keystr((key,), simple=True)
 
 
 def key_of(key_path: Sequence[Any]) -> Path:

@@ -1,5 +1,7 @@
 """Where arrays live: devices, shardings and host memory."""
 
+import ctypes
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, Sharding
-from jaxlib import xla_client
+
+from jax_ema._core import jax_internals
 
 HOST = "pinned_host"
 HOST_NEEDS = (0, 10, 2)  # Earlier versions of JAX lose an array's memory kind in a branch.
@@ -49,13 +52,9 @@ def has_host_memory(leaves: Iterable[Any]) -> bool:
     for leaf in filter(lambda leaf: isinstance(leaf, jax.Array), leaves):
         if device := getattr(jax.typeof(leaf).sharding.mesh, "abstract_device", None):
             return bool(device.device_kind != "cpu")
-    compiles_for_tpu = xla_client.pjrt_plugin_loaded("tpu") and xla_client.pjrt_plugin_initialized(
-        "tpu"
-    )
     chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return (
-        getattr(chosen, "platform", chosen) or jax.default_backend()
-    ) != "cpu" or compiles_for_tpu
+    platform = getattr(chosen, "platform", chosen) or jax.default_backend()
+    return platform != "cpu" or jax_internals.compiles_for_tpu()
 
 
 def require_host_memory() -> None:
@@ -83,7 +82,7 @@ def sharding_of(leaf: Any) -> Sharding | None:
     if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh):
         if sharding.mesh.empty:
             return None
-        mesh = jax.sharding.get_mesh()
+        mesh = jax_internals.get_mesh()
         if mesh.empty:
             raise ValueError(
                 "The abstract target names mesh axes but no devices. Make this call inside "
@@ -110,34 +109,57 @@ def replicated(leaves: Iterable[Any]) -> Sharding | None:
     return jax.sharding.SingleDeviceSharding(*devices) if len(devices) == 1 else None
 
 
-def place_like(value: Any, like: Any) -> Any:
-    """The value in a buffer of its own, with the dtype and placement of `like`."""
+def place_like(value: Any, like: Any, is_ours: bool = False) -> Any:
+    """The value in a buffer of its own, with the dtype and placement of `like`.
+
+    `is_ours` says that nobody else holds this NumPy array, so that it need not be copied.
+    """
+    if isinstance(value, jax.core.Tracer):
+        return _place_array(_copy_as(value, like), like) if is_array(like) else to_device(value)
     if not is_array(like):
-        if isinstance(value, jax.core.Tracer):
-            return to_device(value)
         return type(like)(value) if is_array(value) else value
-    if isinstance(like, np.ndarray | np.generic) and not isinstance(value, jax.core.Tracer):
+    if isinstance(like, np.ndarray | np.generic):
         return np.array(value, like.dtype)
-    if is_key(like):
-        value = jnp.copy(to_device(value))
-    elif isinstance(value, jax.Array):
-        value = jnp.array(to_device(value), like.dtype)
-    else:
-        value = np.asarray(value, like.dtype)
-    sharding = sharding_of(like)
+    if not is_key(like) and not isinstance(value, jax.Array):
+        return _from_numpy(np.asarray(value, like.dtype), sharding_of(like), is_ours)
+    return _place_array(_copy_as(value, like), like)
+
+
+def _copy_as(value: Any, like: Any) -> jax.Array:
+    return jnp.copy(to_device(value)) if is_key(like) else jnp.array(to_device(value), like.dtype)
+
+
+def _place_array(value: jax.Array, like: Any) -> jax.Array:
     if isinstance(value, jax.core.Tracer):
         return to_host(value) if on_host(like) else value
-    if sharding is None and getattr(value, "committed", False):
+    sharding = sharding_of(like)
+    if sharding is None and value.committed:
         sharding = getattr(like, "sharding", None)
-    if isinstance(value, np.ndarray):
-        return _from_numpy(value, sharding)
     return value if sharding is None else jax.device_put(value, sharding)
 
 
-def _from_numpy(value: np.ndarray, sharding: Sharding | None) -> jax.Array:
+def _from_numpy(value: np.ndarray, sharding: Sharding | None, is_ours: bool) -> jax.Array:
     # On a CPU, JAX may adopt NumPy's buffer, and its owner could then change our weights.
-    if value.flags.c_contiguous:
+    if value.flags.c_contiguous and not is_ours:
         value = value.copy()
     if sharding is None or sharding.is_fully_addressable:
-        return jax.device_put(value, sharding).block_until_ready()
+        return jax.block_until_ready(jax.device_put(value, sharding))
     return jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
+
+
+def place_key_data(data: Any, like: Any) -> jax.Array:
+    """The random key that was stored as this data, where `like` is."""
+    data = jax.random.key_data(data) if is_key(data) else data
+    key: jax.Array = place_like(jax.random.wrap_key_data(data, impl=key_impl(like)), like)
+    return key
+
+
+def describe_stored(leaf: Any) -> Any:
+    """What has the shape that a leaf has in storage, where a random key is its data."""
+    return jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf
+
+
+def return_free_memory() -> None:
+    """glibc keeps what other threads have freed, where this one cannot use it."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ema._core import decay, paths, placement
+from jax_ema._core import blend, decay, paths, placement
 from jax_ema._core import state as states
 from jax_ema._core.paths import Path
+from jax_ema._core.splitting import Axes, Split
 from jax_ema._errors import listing, warn
 
 Tree = TypeVar("Tree")
@@ -25,14 +26,40 @@ def ema_params(state: Any, like: Any = None, *, name: str | None = None) -> Any:
         like: The trained weights. The result has their structure, dtypes and placement, and takes
             from them the leaves that a mask left out. Without it, those leaves are None.
         name: Which average, where there are several.
+
+    Returns:
+        A tree like the weights.
+
+    Raises:
+        ValueError: `state` has no such average, or the weights do not match it.
     """
     states.warn_unless_last(state)
     name, found = states.choose(state, name)
-    parts = found.values()
+    axes = states.find_split(state)
     if like is not None:
-        _warn_of_other_names(state, like, name, parts)
-        return fill(like, parts)
-    return jax.tree.map(lambda leaf: jnp.copy(placement.to_device(leaf)), merge_parts(parts))
+        _warn_of_other_names(state, like, name, found.values())
+        traced = (_gather_traced(axes.get(at, ()), part) for at, part in found.items())
+        return fill(like, list(traced))
+    return merge_parts(
+        jax.tree.map(functools.partial(_copy_whole, axes.get(at, ())), part)
+        for at, part in found.items()
+    )
+
+
+def _copy_whole(axes: Axes, leaf: jax.Array) -> jax.Array:
+    return jnp.copy(_gather(axes, leaf))
+
+
+def _gather(axes: Axes, leaf: jax.Array) -> jax.Array:
+    """A leaf of the average on the device, without the split of `shard_over`."""
+    leaf = placement.to_device(leaf)
+    split = Split.find(axes, [leaf]) if axes and blend.is_averaged(leaf) else None
+    return split.gather(leaf) if split else leaf
+
+
+def _gather_traced(axes: Axes, part: Any) -> Any:
+    """A real array can go to `like`'s sharding, but a tracer does not know that."""
+    return jax.tree.map(lambda x: _gather(axes, x) if isinstance(x, jax.core.Tracer) else x, part)
 
 
 def _warn_of_other_names(state: Any, like: Any, name: str, parts: Collection[Any]) -> None:
@@ -54,7 +81,18 @@ def ema_model(state: Any, model: Tree, *, name: str | None = None) -> Tree:
     """A new, independent NNX or Equinox model with the averaged weights.
 
     What the average does not cover, such as batch statistics or frozen weights, is copied from
-    `model`. `state` and `name` are as in `ema_params`.
+    `model`.
+
+    Args:
+        state: As in `ema_params`.
+        model: The trained model.
+        name: Which average, where there are several.
+
+    Returns:
+        A model of the same type.
+
+    Raises:
+        ValueError: `state` has no such average, or the weights do not match it.
     """
     result: Tree = ema_params(state, model, name=name)
     return result
@@ -65,6 +103,18 @@ def set_ema(state: Tree, tree: Any, *, count: int, name: str | None = None) -> T
 
     The tree counts as a full average: debiasing ends, and any carried error is cleared. All the
     averages of a state share its counter.
+
+    Args:
+        state: As in `ema_params`.
+        tree: The new average, shaped like the weights.
+        count: The updates that it stands for. Schedules go on from there.
+        name: Which average, where there are several.
+
+    Returns:
+        The new state, of the same type.
+
+    Raises:
+        ValueError: `state` has no such average, or the weights do not match it.
     """
     if not isinstance(count, jax.core.Tracer):
         count = decay.whole("count", count, 0)
@@ -73,11 +123,7 @@ def set_ema(state: Tree, tree: Any, *, count: int, name: str | None = None) -> T
     old = paths.named(state)
     new: dict[Path, Any] = {}
     for at, part in parts.items():
-        new[*at, "count"] = count
-        for field, value in (states.FRESH | {"filled": 1.0}).items():
-            new[*at, field, name] = value
-        for path in paths.named(part):
-            new[*at, states.AVERAGES, name, *path] = values[path]
+        new |= states.list_full_average(at, name, count, {p: values[p] for p in paths.named(part)})
         for path, leaf in paths.below(old, (*at, states.RESIDUALS, name)).items():
             new[*at, states.RESIDUALS, name, *path] = np.zeros(leaf.shape, leaf.dtype)
     new = {paths.trim(path): value for path, value in new.items()}

@@ -1,8 +1,9 @@
 """The state, and how to find it in any pytree. Its field names are a stored format."""
 
 import collections
+import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -27,7 +28,7 @@ class WeightEmaState(NamedTuple):
         last_decay: Each average's decay on the last call that changed it; 1 before the first.
         last_rate: `1 - last_decay`, at full relative precision.
         filled: Each average's share that came from updates, which `debias` divides by.
-        filled_residual: The rounding error of `filled`.
+        filled_residual: The rounding error of `filled`. A tiny positive one marks a set value.
         every: The setting of the last call, as are `start`, `debias` and `offload`.
     """
 
@@ -44,8 +45,44 @@ class WeightEmaState(NamedTuple):
     offload: jax.Array
 
 
+@functools.cache
+def make_class(axes: tuple[str, ...]) -> type[WeightEmaState]:
+    """The state's class under `shard_over=axes`.
+
+    The class carries the axes through `jit` and `eval_shape`, and no checkpoint stores it. So the
+    stored form is the same with and without the option.
+    """
+    if not axes:
+        return WeightEmaState
+    members = {
+        "__slots__": (),
+        "__module__": __name__,
+        "__reduce__": lambda state: (_unpickle, (axes, tuple(state))),
+        "_shard_over": axes,
+    }
+    return type(WeightEmaState.__name__, (WeightEmaState,), members)
+
+
+def _unpickle(axes: tuple[str, ...], fields: tuple[Any, ...]) -> WeightEmaState:
+    return make_class(axes)(*fields)
+
+
+def find_split(tree: Any) -> dict[Path, tuple[str, ...]]:
+    """The `shard_over` axes of each state that has some, by its path."""
+    nodes = jax.tree.leaves_with_path(tree, lambda node: isinstance(node, WeightEmaState))
+    return {
+        paths.spell(path): axes
+        for path, node in nodes
+        if (axes := getattr(type(node), "_shard_over", ()))
+    }
+
+
 # The float32 scalars that a new average has under its name.
 FRESH = {"last_decay": 1.0, "last_rate": 0.0, "filled": 0.0, "filled_residual": 0.0}
+
+# An average that is set in mid-run gets this as its `filled_residual`. It is too small to change a
+# rate, and it fades as the set value does, so it tells post-hoc averaging how much of that is left.
+SET_MARK = 2.0**-60
 
 # The `offload` field has this dtype when it is on, and bool when it is off. `jax.eval_shape` drops
 # values and memory kinds but keeps dtypes, so an abstract state still says where it belongs.
@@ -71,6 +108,24 @@ def scalar(field: Any) -> Any:
     return np.asarray(leaf).item()
 
 
+def list_full_average(
+    at: Path, name: str, count: Any, leaves: Mapping[Path, Any]
+) -> dict[Path, Any]:
+    """The leaves of the state at a path that make one average these values, with no debiasing."""
+    new = {(*at, "count"): count}
+    full = FRESH | {"filled": 1.0, "filled_residual": (count > 0) * SET_MARK}
+    new |= {(*at, field, name): value for field, value in full.items()}
+    new |= {(*at, AVERAGES, name, *path): leaf for path, leaf in leaves.items()}
+    return {paths.trim(path): value for path, value in new.items()}
+
+
+def find_set_share(parts: Iterable[Mapping[str, Any]], name: str) -> float:
+    """The share of an average that is still a value which was put there in mid-run."""
+    full = (own for own in parts if name in own[AVERAGES] and scalar(own["filled"][name]) == 1)
+    marks = (scalar(own["filled_residual"][name]) for own in full)
+    return max((mark / SET_MARK for mark in marks if 0 < mark <= SET_MARK), default=0.0)
+
+
 def names_in(states: Mapping[Path, Mapping[str, Any]]) -> list[str]:
     return sorted({name for fields in states.values() for name in fields[AVERAGES]})
 
@@ -84,12 +139,7 @@ def choose(tree: Any, name: str | None) -> tuple[str, dict[Path, Any]]:
             "optimizer whose chain ends in jax_ema.ema(...), or of a jax_ema.averager(...). "
             "optax.ema averages updates, not weights."
         )
-    names = names_in(states)
-    if name is None and len(names) > 1:
-        raise ValueError(f"There are several averages. Pass name= with one of {names}.")
-    name = names[0] if name is None else name
-    if name not in names:
-        raise ValueError(f"There is no average named {name!r}. Pass one of {names}.")
+    name = _settle_name(names_in(states), name)
     parts = {
         at: fields[AVERAGES][name] for at, fields in states.items() if name in fields[AVERAGES]
     }
@@ -97,28 +147,27 @@ def choose(tree: Any, name: str | None) -> tuple[str, dict[Path, Any]]:
     if len(set(leaves)) < len(leaves):
         raise ValueError(
             f"Several states hold an average named {name!r} of the same weights. Pass only the "
-            "one that you want (for a checkpoint, with at= or --at)."
-            + listing("states", map(paths.show, parts))
+            "one that you want." + listing("states", map(paths.show, parts))
         )
     return name, parts
+
+
+def _settle_name(names: list[str], name: str | None) -> str:
+    if name is None and len(names) > 1:
+        raise ValueError(f"There are several averages. Pass name= with one of {names}.")
+    if name is not None and name not in names:
+        raise ValueError(f"There is no average named {name!r}. Pass one of {names}.")
+    return names[0] if name is None else name
 
 
 def warn_unless_last(tree: Any) -> None:
     """Warns about a chain in which another transformation follows the average."""
 
     def look(node: Any) -> bool:
-        links = list(node.values()) if type(node) is collections.OrderedDict else node
-        is_chain = type(node) in (tuple, collections.OrderedDict)
-        for ours, following in itertools.pairwise(links if is_chain else ()):
+        for link, following in itertools.pairwise(_list_links(node)):
             # A caller's pair of two optimizers looks the same as a chain of two chains.
-            is_pair = node is tree and type(ours) is type(following) is tuple
-            if (
-                not is_pair
-                and _is_optax(ours)
-                and _is_optax(following)
-                and find(ours)
-                and not find(following)
-            ):
+            is_pair = node is tree and type(link) is type(following) is tuple
+            if not is_pair and _follows_average(link, following):
                 warn(
                     "Another transformation follows jax_ema.ema in its chain, so the average "
                     "does not see the final updates. Make ema the last link."
@@ -128,7 +177,17 @@ def warn_unless_last(tree: Any) -> None:
     jax.tree.leaves(tree, look)
 
 
+def _list_links(node: Any) -> list[Any]:
+    """The states in a chain or a named chain. Any other node has none."""
+    if type(node) is collections.OrderedDict:
+        return list(node.values())
+    return list(node) if type(node) is tuple else []
+
+
+def _follows_average(link: Any, following: Any) -> bool:
+    return _is_optax(link) and _is_optax(following) and bool(find(link)) and not find(following)
+
+
 def _is_optax(node: Any) -> bool:
-    if type(node) in (tuple, collections.OrderedDict):
-        return any(map(_is_optax, node.values() if isinstance(node, dict) else node))
-    return isinstance(node, tuple) and type(node).__name__.endswith("State")
+    is_state = isinstance(node, tuple) and type(node).__name__.endswith("State")
+    return is_state or any(map(_is_optax, _list_links(node)))

@@ -13,6 +13,7 @@ from jax_ema._core.paths import Path
 Model = TypeVar("Model")
 Forward = Callable[[Any, Any], Any]
 Statistics = dict[Any, jax.Array]
+_HIGH = 1024  # A start that is far from any batch's statistics, and exact in every type.
 _SETTLED = 2**30  # A count at which Equinox's debiasing has no more effect.
 
 
@@ -25,9 +26,15 @@ def update_bn(model: Model, batches: Iterable[Any], forward: Forward | None = No
     Args:
         model: An NNX model, Linen's variables, or the pair of an Equinox model and its `State`.
         batches: Training data.
-        forward: Runs one batch, as `forward(model, batch)`. By default `model(batch)`, for NNX.
-            For Linen it returns the updated `batch_stats`. For Equinox it returns the new `State`,
-            and by default maps `model(x, state)` over the batch.
+        forward: Runs one batch, as `forward(model, batch)`. By default `model(batch)`, for NNX. For
+            Linen it returns the updated `batch_stats`. For Equinox it returns the new `State`, and
+            by default maps `model(x, state)` over the batch.
+
+    Returns:
+        A model of the same form.
+
+    Raises:
+        ValueError: There are no batches, or the model has no batch statistics.
     """
     if not has_statistics(model):
         if not _is_model(model):
@@ -96,24 +103,32 @@ def _without_momentum(old: Statistics, step: Callable[[Statistics, Any], Statist
 
     def measure(batch: Any) -> Statistics:
         if not shares:
-            high = {key: jnp.full(x.shape, 1024, "f4") for key, x in old.items()}
-            after = step(high, batch)
-            moving = [key for key in old if (after[key] != high[key]).any()]
-            if not moving:
-                raise ValueError(
-                    "forward changed no statistics. It must run the model in training mode and, "
-                    'for Linen, with mutable=["batch_stats"].'
-                )
-            # Frozen layers keep their values, which the layers after them depend on.
-            ends = [
-                step(old | {k: jnp.full(old[k].shape, x, "f4") for k in moving}, batch)
-                for x in (0, 1024)
-            ]
-            shares.update({key: 1 - (ends[1][key] - ends[0][key]) / 1024 for key in moving})
-        found = step(old | {key: jnp.zeros(old[key].shape, "f4") for key in shares}, batch)
+            shares.update(_measure_shares(old, step, batch))
+        found = step(old | _fill(old, shares, 0), batch)
         return {key: found[key] / share for key, share in shares.items()}
 
     return measure
+
+
+def _measure_shares(
+    old: Statistics, step: Callable[[Statistics, Any], Statistics], batch: Any
+) -> Statistics:
+    """`1 - m` for each statistic that a batch moves."""
+    high = _fill(old, old, _HIGH)
+    after = step(high, batch)
+    moving = [key for key in old if (after[key] != high[key]).any()]
+    if not moving:
+        raise ValueError(
+            "forward changed no statistics. It must run the model in training mode and, "
+            'for Linen, with mutable=["batch_stats"].'
+        )
+    # Frozen layers keep their values, which the layers after them depend on.
+    low, top = (step(old | _fill(old, moving, start), batch) for start in (0, _HIGH))
+    return {key: 1 - (top[key] - low[key]) / _HIGH for key in moving}
+
+
+def _fill(like: Statistics, keys: Iterable[Any], value: float) -> Statistics:
+    return {key: jnp.full(like[key].shape, value, "f4") for key in keys}
 
 
 def _nnx(model: Any, forward: Forward | None) -> tuple[Any, Any]:
@@ -165,33 +180,43 @@ def _equinox(pair: Any, forward: Forward | None) -> tuple[Any, Any]:
         raise TypeError("Equinox keeps the statistics in a State. Pass the pair (model, state).")
     model, state = pair
     norms = _equinox_norms(model)
-    flags = lambda tree: [norm.inference for norm in _equinox_norms(tree)]  # noqa: E731
-    runner = sys.modules["equinox"].tree_at(flags, model, [False] * len(norms))
-
-    def having(values: Statistics | None) -> Any:
-        """The state with these statistics or, given None, as before any batch."""
-        new = jax.tree.map(_copy, state)
-        for number, norm in enumerate(norms):
-            index = norm.ema_state_index or norm.batch_state_index
-            old = new.get(index)
-            both = [0 * x if values is None else values[number, i] for i, x in enumerate(old)]
-            new = new.set(index, tuple(x.astype(y.dtype) for x, y in zip(both, old, strict=True)))
-            clock = norm.ema_first_time_index or norm.batch_counter
-            time = values is None if norm.ema_state_index else _SETTLED * (values is not None)
-            new = new.set(clock, jnp.full_like(new.get(clock), time))
-        return new
+    runner = sys.modules["equinox"].tree_at(_list_inference_flags, model, [False] * len(norms))
 
     def measure(batch: Any) -> Statistics:
+        blank = _set_equinox_statistics(state, norms, None)
         if forward:
-            new = forward((runner, having(None)), batch)
+            new = forward((runner, blank), batch)
         else:
-            new = jax.vmap(runner, (0, None), (0, None), norms[0].axis_name)(batch, having(None))
-        new = new[-1] if type(new) is tuple else new
-        found: Statistics = {}
-        for number, norm in enumerate(norms):
-            share = 1 if norm.ema_state_index else 1 - norm.momentum
-            both = new.get(norm.ema_state_index or norm.batch_state_index)
-            found |= {(number, i): x / share for i, x in enumerate(both)}
-        return found
+            new = jax.vmap(runner, (0, None), (0, None), norms[0].axis_name)(batch, blank)
+        return _read_equinox_statistics(new[-1] if type(new) is tuple else new, norms)
 
-    return measure, lambda values: (model, having(values))
+    return measure, lambda values: (model, _set_equinox_statistics(state, norms, values))
+
+
+def _list_inference_flags(model: Any) -> list[bool]:
+    return [norm.inference for norm in _equinox_norms(model)]
+
+
+def _set_equinox_statistics(state: Any, norms: list[Any], values: Statistics | None) -> Any:
+    """A new state with these statistics or, given None, as before any batch."""
+    state = jax.tree.map(_copy, state)
+    for number, norm in enumerate(norms):
+        index = norm.ema_state_index or norm.batch_state_index
+        old = enumerate(state.get(index))
+        new = [0 * x if values is None else values[number, i].astype(x.dtype) for i, x in old]
+        state = state.set(index, tuple(new))
+        if norm.ema_state_index:
+            clock, time = norm.ema_first_time_index, int(values is None)
+        else:
+            clock, time = norm.batch_counter, 0 if values is None else _SETTLED
+        state = state.set(clock, jnp.full_like(state.get(clock), time))
+    return state
+
+
+def _read_equinox_statistics(state: Any, norms: list[Any]) -> Statistics:
+    found: Statistics = {}
+    for number, norm in enumerate(norms):
+        share = 1 if norm.ema_state_index else 1 - norm.momentum
+        both = state.get(norm.ema_state_index or norm.batch_state_index)
+        found |= {(number, i): x / share for i, x in enumerate(both)}
+    return found

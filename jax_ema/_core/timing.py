@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_ema._core.decay import Schedule
+from jax_ema._core.state import SET_MARK
 
 
 def is_fixed(value: Any, at: int) -> bool:
@@ -38,6 +39,14 @@ def _compounded(schedule: Schedule, since: jax.Array, every: Any) -> jax.Array:
     else:
         total = jax.vmap(log_decay)(jnp.arange(every)).sum()
     return -jnp.expm1(total)
+
+
+def undebiased(
+    rate: jax.Array, filled: jax.Array, residual: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """As `debiased`, for an average that is always full. The mark of a set value fades with it."""
+    mark = jnp.where((residual > 0) & (residual <= SET_MARK), residual, 0)
+    return rate, jnp.ones_like(filled), mark - rate * mark
 
 
 def debiased(

@@ -14,35 +14,34 @@ class Contents:
     Attributes:
         root: Nested dicts and lists of tensors, numbers and strings.
         path: The file or folder that was read.
-        container: The kind of file, for display.
+        format: Its type, for display.
         framework: The framework that writes this kind of file, if only one does.
         unordered: The top-level keys whose tensors are not in the model's order; "" for all.
-        note: What this package recorded, if it wrote the file.
-        aliases: safetensors metadata, where `save_model` maps a dropped tied name to its twin.
+        metadata: What this package stored, if it wrote the file.
+        header: The rest of a safetensors file's metadata, such as `save_model`'s dropped ties.
         members: For a folder, the file or subfolder behind each top-level key.
         main: The member that is the folder's model by its file's name.
         unread: What lies beside it and was not opened, each with the reason.
         components: For a pipeline, each component's class.
         step: The step that the folder's name gives.
-        doubts: What to tell whoever takes any weights from it.
+        replicas: The length of the device axis that `pmap` left on every leaf, if it did.
+        warnings: What to tell whoever takes any weights from it.
     """
 
     root: Any
     path: Path
-    container: str
+    format: str
     framework: Framework | None = None
     unordered: frozenset[str] = frozenset()
-    note: dict[str, Any] = dataclasses.field(default_factory=dict)
-    aliases: dict[str, str] = dataclasses.field(default_factory=dict)
+    metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
+    header: dict[str, str] = dataclasses.field(default_factory=dict)
     members: dict[str, "Contents"] = dataclasses.field(default_factory=dict)
     main: str | None = None
     unread: dict[str, str] = dataclasses.field(default_factory=dict)
     components: dict[str, str] = dataclasses.field(default_factory=dict)
     step: int | None = None
-    doubts: tuple[str, ...] = ()
-
-    def but(self, **changes: Any) -> "Contents":
-        return dataclasses.replace(self, **changes)
+    replicas: int | None = None
+    warnings: tuple[str, ...] = ()
 
 
 NO_ORDER = frozenset({""})

@@ -4,7 +4,7 @@ import re
 import struct
 from typing import Any, BinaryIO
 
-from jax_ema._formats import pieces
+from jax_ema._formats import opaque, pieces
 from jax_ema._formats.views import view
 from jax_ema._storage import limits
 from jax_ema._storage.spans import Span
@@ -15,7 +15,8 @@ from jax_ema._weights.tensors import Tensor, Unreadable
 START = re.compile(
     rb"([\x81-\x8f]|\xde..|\xdf....)[\xa1-\xbf\xd9\0]|[\x91-\x9f][\x80-\x9f\xc7-\xc9]", re.DOTALL
 )
-_CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
+# A small integer is its own code.
+_CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True} | {n % 256: n for n in range(-32, 128)}
 _NUMBERS = dict(zip(range(0xCA, 0xD4), "fdBHIQbhiq", strict=True))
 # The first code of each kind that is followed by a size, and the formats of those sizes.
 _SIZED = {
@@ -36,6 +37,7 @@ _SHORT = {
     **{0xA0 + size: ("text", size) for size in range(32)},
     **{0xD4 + power: ("extension", 2**power) for power in range(5)},
 }
+_THREE_ITEMS = 0x93
 _ARRAYS = (1, 3)  # Flax's extension types for an array and for a NumPy scalar.
 
 
@@ -55,18 +57,21 @@ class _Parser:
         limits.within(self.count, limits.OBJECTS, "objects")
         limits.within(depth, limits.NESTING, "levels of nesting")
         code = self._unpack("B")
-        if code < 0x80 or code >= 0xE0:
-            return code - 256 * (code >= 0xE0)
-        if code in _CONSTANTS or code in _NUMBERS:
-            return self._unpack(_NUMBERS[code]) if code in _NUMBERS else _CONSTANTS[code]
+        if code in _CONSTANTS:
+            return _CONSTANTS[code]
+        if code in _NUMBERS:
+            return self._unpack(_NUMBERS[code])
         limits.require(code in _SHORT or code in _SIZED, "its msgpack data is damaged")
         kind, size = _SHORT.get(code) or (_SIZED[code][0], self._unpack(_SIZED[code][1]))
+        return self._parse_sized(kind, size, depth)
+
+    def _parse_sized(self, kind: str, size: int, depth: int) -> Any:
         data = self.file.part(self.stream.tell(), size)
         if kind == "list":
-            return [self.parse(depth + 1) for _ in range(size)]
+            return [self._parse_value(depth + 1) for _ in range(size)]
         if kind == "map":
             return _unchunk(
-                {str(self.parse(depth + 1)): self.parse(depth + 1) for _ in range(size)}
+                {str(self.parse(depth + 1)): self._parse_value(depth + 1) for _ in range(size)}
             )
         if kind == "text":
             return self.stream.read(size).decode("utf-8", "replace")
@@ -75,13 +80,19 @@ class _Parser:
         self.stream.seek(size, 1)
         return data
 
+    def _parse_value(self, depth: int) -> Any:
+        """Bytes that are no array's data are an object that we do not understand."""
+        value = self.parse(depth)
+        return opaque.describe("bytes", value) if isinstance(value, Span) else value
+
     def _unpack(self, code: str) -> Any:
         data = self.stream.read(struct.calcsize(">" + code))
         limits.require(len(data) == struct.calcsize(">" + code), "it is cut short")
         return struct.unpack(">" + code, data)[0]
 
     def _array(self, end: int, depth: int) -> Tensor | Unreadable:
-        shape, name, data = self.parse(depth + 1)
+        limits.require(self._unpack("B") == _THREE_ITEMS, "an array is malformed")
+        shape, name, data = (self.parse(depth + 1) for _ in range(3))
         limits.require(self.stream.tell() == end, "an array is malformed")
         if name not in dtypes.BY_NAME:
             return Unreadable(f"its element type, {name}, is not supported")

@@ -12,6 +12,7 @@ from jax_ema._formats.views import view
 from jax_ema._storage import limits
 from jax_ema._weights import dtypes, tensors
 from jax_ema._weights.tensors import Tensor, Unreadable
+from jax_ema._weights.weights import Framework
 
 _HEADER_BYTES = 2**12
 
@@ -68,3 +69,9 @@ def _array(member: zips.Member) -> Tensor | Unreadable | None:
     if fortran:
         return Tensor(flat.dtype, shape, lambda: flat.load().T.copy())
     return dataclasses.replace(flat, stretch=None) if member.info.compress_type else flat
+
+
+def find_framework(names: list[str]) -> Framework | None:
+    if any(name.endswith((".weight.npy", ".bias.npy")) for name in names):
+        return None
+    return "jax" if any("/" in name or "kernel" in name for name in names) else None

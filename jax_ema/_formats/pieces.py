@@ -1,6 +1,6 @@
 """Tensors that are stored in several pieces."""
 
-import itertools
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -26,13 +26,21 @@ class Box(NamedTuple):
     shape: Shape
     open: Callable[[], Tensor]
 
+    @classmethod
+    def holding(cls, corner: Shape, tensor: Tensor) -> "Box":
+        return cls(corner, tensor.shape, lambda: tensor)
+
+    def lies_within(self, shape: Shape) -> bool:
+        return all(0 <= a <= m - n for a, n, m in zip(self.corner, self.shape, shape, strict=True))
+
 
 def cut(runs: Sequence[Run], start: int, size: int) -> list[Run]:
     """A stretch of some runs that lie end to end."""
     found = []
     for run in runs:
         low, high = max(start, 0), min(start + size, run.size)
-        found += [Run(run.tensor, run.start + low, high - low)] if low < high else []
+        if low < high:
+            found.append(Run(run.tensor, run.start + low, high - low))
         start -= run.size
     return found
 
@@ -55,31 +63,32 @@ def from_runs(name: str, dtype: np.dtype, shape: Shape, runs: Sequence[Run]) -> 
 
 def from_boxes(name: str, dtype: np.dtype, shape: Shape, boxes: Sequence[Box]) -> Tensor:
     boxes = sorted({box.corner: box for box in boxes if math.prod(box.shape)}.values())
-    sizes = [math.prod(box.shape) for box in boxes]
-    inside = all(
-        0 <= a <= m - n
-        for box in boxes
-        for a, n, m in zip(box.corner, box.shape, shape, strict=True)
+    size = sum(math.prod(box.shape) for box in boxes)
+    limits.require(
+        all(box.lies_within(shape) for box in boxes) and size == math.prod(shape), _gaps(name)
     )
-    limits.require(inside and sum(sizes) == math.prod(shape), _gaps(name))
-
-    def load() -> np.ndarray:
-        array = np.zeros(shape, dtype)
-        for corner, size, piece in boxes:
-            array[tuple(slice(a, a + n) for a, n in zip(corner, size, strict=True))] = (
-                piece().load()
-            )
-        return array
-
-    def stretch(start: int, count: int) -> np.ndarray:
-        parts = [np.empty(0, dtype)]
-        for box, size, end in zip(boxes, sizes, itertools.accumulate(sizes), strict=True):
-            low, high = max(start - end + size, 0), min(start + count - end + size, size)
-            parts += [box.open().elements(low, high - low)] if low < high else []
-        return np.concatenate(parts)
-
     are_rows = all(box.shape[1:] == shape[1:] for box in boxes)
-    return Tensor(dtype, shape, load, stretch=stretch if are_rows else None)
+    stretch = functools.partial(_read_rows, boxes, dtype) if are_rows else None
+    return Tensor(dtype, shape, functools.partial(_assemble, boxes, dtype, shape), stretch=stretch)
+
+
+def _assemble(boxes: Sequence[Box], dtype: np.dtype, shape: Shape) -> np.ndarray:
+    array = np.zeros(shape, dtype)
+    for box in boxes:
+        block = tuple(slice(a, a + n) for a, n in zip(box.corner, box.shape, strict=True))
+        array[block] = box.open().load()
+    return array
+
+
+def _read_rows(boxes: Sequence[Box], dtype: np.dtype, start: int, count: int) -> np.ndarray:
+    """A stretch of boxes that are whole rows, and so lie end to end."""
+    parts = [np.empty(0, dtype)]
+    for box in boxes:
+        low, high = max(start, 0), min(start + count, math.prod(box.shape))
+        if low < high:
+            parts.append(box.open().elements(low, high - low))
+        start -= math.prod(box.shape)
+    return np.concatenate(parts)
 
 
 def _gaps(name: str) -> str:

@@ -4,11 +4,12 @@ import bisect
 import collections
 import dataclasses
 import functools
+from collections.abc import Iterable
 
 import numpy as np
 
 from jax_ema._formats.views import View
-from jax_ema._storage import hub, locations
+from jax_ema._storage import addresses, hub
 from jax_ema._storage.remote import AT_ONCE, PART_BYTES, Range, RemoteFile
 from jax_ema._weights.tensors import Tensor, Tensors
 
@@ -31,16 +32,22 @@ def plan(tensors: Tensors) -> Tensors:
     return planned
 
 
+def _merge_nearby(ranges: Iterable[Range]) -> list[Range]:
+    """Joins the ranges that have only a small gap between them."""
+    runs: list[Range] = []
+    for start, end in sorted(ranges):
+        if runs and start <= runs[-1][1] + _GAP_BYTES:
+            last_start, last_end = runs.pop()
+            start, end = last_start, max(end, last_end)
+        runs.append((start, end))
+    return runs
+
+
 class _Schedule:
     """`parts` are in the order of their first use, and `needs` has each name's positions there."""
 
     def __init__(self, file: RemoteFile, ranges: dict[str, Range]) -> None:
-        runs: list[Range] = []
-        for start, end in sorted(ranges.values()):
-            is_near = runs and start <= runs[-1][1] + _GAP_BYTES
-            runs[len(runs) - bool(is_near) :] = [
-                (runs[-1][0], max(end, runs[-1][1])) if is_near else (start, end)
-            ]
+        runs = _merge_nearby(ranges.values())
         self.size = sum(end - start for start, end in runs)
         step = min(PART_BYTES, max(self.size // AT_ONCE + 1, 2**20))
         parts = [
@@ -55,7 +62,7 @@ class _Schedule:
 
     def load(self, name: str, tensor: Tensor) -> np.ndarray:
         file = self.file
-        if locations.scheme(file.path) == "hf" and 1.1 * self.size > file.size and not file.local:
+        if addresses.scheme(file.path) == "hf" and 1.1 * self.size > file.size and not file.local:
             file.local = hub.download(file.path)  # Nearly all of it is wanted, so keep it.
         needs = self.needs[name][:AT_ONCE]
         # Beyond a tensor of many parts, the file asks for the rest as it reads them.

@@ -4,6 +4,7 @@ The library opens only whole, local files. Its NumPy side also has no float8, ho
 memory to write it, and scrambles transposed views.
 """
 
+import functools
 import json
 import math
 from collections.abc import Mapping
@@ -16,41 +17,66 @@ from jax_ema._storage.spans import Span
 from jax_ema._weights import dtypes, tensors
 from jax_ema._weights.tensors import Tensor, Unreadable
 
-_NOTE_KEY = "jax_ema"
+_OUR_KEY = "jax_ema"
 _BY_CODE = {code: dtypes.BY_NAME[name] for name, code in dtypes.SAFETENSORS_CODE.items()}
 
 
 def read(file: Span) -> tuple[dict[str, Tensor | Unreadable], dict[str, str], str | None]:
-    """The tensors, the other metadata, and this package's note if there is one."""
+    """The tensors, the other metadata, and this package's own if it has any."""
+    header, first = _read_header(file)
+    metadata = header.pop("__metadata__", None) or {}
+    limits.require(all(isinstance(v, str) for v in metadata.values()), "its header is damaged")
+    data = file.part(first, file.size - first)
+    _require_covered(data, sorted(entry["data_offsets"] for entry in header.values()))
+    found = {name: _make_tensor(entry, data) for name, entry in header.items()}
+    ours = metadata.pop(_OUR_KEY, None)
+    return found, metadata, ours
+
+
+def list_ranges(file: Span) -> dict[str, tuple[int, int]]:
+    """Where each tensor's bytes start and stop, in a file that `read` has accepted."""
+    header, first = _read_header(file)
+    header.pop("__metadata__", None)
+    offsets = {name: entry["data_offsets"] for name, entry in header.items()}
+    return {name: (first + start, first + stop) for name, (start, stop) in offsets.items()}
+
+
+def _read_header(file: Span) -> tuple[dict[str, Any], int]:
+    """The header, and the first byte of the data that follows it."""
     length = int.from_bytes(file.read(0, 8).tobytes(), "little")
     limits.require(length <= file.size - 8, "it is cut short")
     limits.within(length, limits.JSON_BYTES, "bytes of JSON")
-    header = json_files.parse_object(file.read(8, length).tobytes())
-    metadata = header.pop("__metadata__", None) or {}
-    limits.require(all(isinstance(v, str) for v in metadata.values()), "its header is damaged")
-    data, end = file.part(8 + length, file.size - 8 - length), 0
-    for start, stop in sorted(entry["data_offsets"] for entry in header.values()):
+    return json_files.parse_object(file.read(8, length).tobytes()), 8 + length
+
+
+def _require_covered(data: Span, ranges: list[list[int]]) -> None:
+    """The tensors must lie end to end, and fill the file."""
+    end = 0
+    for start, stop in ranges:
         limits.require(start == end <= stop and type(start) is int, "its header is damaged")
         end = stop
     limits.require(end == data.size, "it is cut short, or its header is damaged")
 
-    def tensor(entry: dict[str, Any]) -> Tensor | Unreadable:
-        dtype, shape = _BY_CODE.get(entry["dtype"]), tuple(entry["shape"])
-        if dtype is None:
-            return Unreadable(f"its element type, {entry['dtype']}, has no NumPy equivalent")
-        start, stop = entry["data_offsets"]
-        is_shape = all(type(n) is int and 0 <= n < 2**63 for n in shape)
-        if not is_shape or math.prod(shape) * dtype.itemsize != stop - start:
-            raise limits.Malformed("its header is damaged")
-        return View(data, start, dtype, shape).tensor(object())
 
-    found = {name: tensor(entry) for name, entry in header.items()}
-    note = metadata.pop(_NOTE_KEY, None)
-    return found, metadata, note
+def _make_tensor(entry: dict[str, Any], data: Span) -> Tensor | Unreadable:
+    dtype = _BY_CODE.get(entry["dtype"])
+    if dtype is None:
+        return Unreadable(f"its element type, {entry['dtype']}, has no NumPy equivalent")
+    (start, stop), (shape, size) = entry["data_offsets"], _check_shape(*entry["shape"])
+    if size * dtype.itemsize != stop - start:
+        raise limits.Malformed("its header is damaged")
+    return View(data, start, dtype, shape).tensor(object())
 
 
-def write(stream: BinaryIO, entries: Mapping[str, Tensor], note: str) -> None:
-    header: dict[str, object] = {"__metadata__": {"format": "pt", _NOTE_KEY: note}}
+@functools.lru_cache(maxsize=256, typed=True)
+def _check_shape(*shape: int) -> tuple[tuple[int, ...], int]:
+    """The shape and its number of elements. A model has many tensors and few shapes."""
+    limits.require(all(type(n) is int and 0 <= n < 2**63 for n in shape), "its header is damaged")
+    return shape, math.prod(shape)
+
+
+def write(stream: BinaryIO, entries: Mapping[str, Tensor], metadata: str) -> None:
+    header: dict[str, object] = {"__metadata__": {"format": "pt", _OUR_KEY: metadata}}
     # The header keeps the caller's order. The data goes widest first, so every tensor is aligned.
     order, end = sorted(entries, key=lambda name: -entries[name].dtype.itemsize), 0
     header |= dict.fromkeys(entries)

@@ -1,34 +1,74 @@
 """Weights that are spread over several files."""
 
 import collections
+import contextlib
+import dataclasses
+import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from jax_ema._errors import CheckpointError, listing
 from jax_ema._formats import pieces
 from jax_ema._formats.contents import NO_ORDER, Contents
-from jax_ema._storage import json_files
+from jax_ema._storage import addresses, json_files
 from jax_ema._storage.spans import reading
+from jax_ema._weights.tensors import Shape, Tensor
 
 INDEX_SUFFIX = ".index.json"
-NUMBERED = re.compile(r"(.+)-\d{5}-of-(\d{5})(\.\w+)")
+# A variant such as `.fp16` stands before the numbers or, in older folders, after them.
+NUMBERED = re.compile(
+    r"(?P<stem>.+?)(?P<before>\.(fp|bf)\d+)?-\d{5}-of-(?P<total>\d{5})(?P<after>\.(fp|bf)\d+)?(?P<suffix>\.\w+)"
+)
 RANK_FILE = re.compile(r"shard-(\d+)-.*-of-\d+\.safetensors")
 _CORNERS = "DCP_SHARDING_INFO"
+_MAY_LACK_A_RANK = (
+    "it has the shards of {} ranks, which do not say how many saved. If more did, "
+    "these tensors are only pieces: check their shapes, or consolidate the shards in PyTorch."
+)
 Opener = Callable[[Path], Contents]
+
+
+def name_index(name: str) -> str | None:
+    """The usual name for the index of a numbered shard. None for any other file."""
+    if (shard := NUMBERED.fullmatch(name)) is None:
+        return None
+    return f"{shard['stem']}{shard['suffix']}.index{shard['before'] or shard['after'] or ''}.json"
+
+
+def find_index(name: str, names: Collection[str]) -> str | None:
+    """Among a folder's names, the index of a numbered shard."""
+    if (usual := name_index(name)) is None:
+        return None
+    older = re.sub(r"\.index(\.\w+)\.json", r"\1.index.json", usual)
+    ours = re.sub(r"-\d{5}-of-\d{5}", "", name) + INDEX_SUFFIX
+    return next((index for index in (usual, older, ours) if index in names), None)
+
+
+def list_oddly_named(children: list[Path]) -> set[str]:
+    """The shards in a folder that belong to an index though their names do not show it."""
+    names = {child.name for child in children}
+    usual = {find_index(name, names) for name in names}
+    listed: set[str] = set()
+    for index in children:
+        if index.name.endswith(INDEX_SUFFIX) and index.name not in usual:
+            with contextlib.suppress(CheckpointError, AttributeError):  # Opening it says why.
+                owners = json_files.read_object(index).get("weight_map", {})
+                listed.update(map(str, owners.values()))
+    return listed
 
 
 def find(index: Path, name: Any) -> Path:
     """A file that an index names. It may be a link, as in Hugging Face's cache."""
-    parts = PureWindowsPath(name) if isinstance(name, str) else None
+    parts = PureWindowsPath(name.replace("::", "_")) if isinstance(name, str) else None
     if parts is None or parts.anchor or ".." in parts.parts:
         raise CheckpointError(
             f"{index} names the shard {name!r}, which is outside its folder. "
             "Put the shards beside the index, and name them there without a path."
         )
-    path = index.parent / name
-    if not path.is_file():
+    path = addresses.join(index.parent, name)
+    if not addresses.is_file(path):
         raise CheckpointError(
             f"{index} needs the shard {name!r}, which is missing. Download it too."
         )
@@ -36,31 +76,38 @@ def find(index: Path, name: Any) -> Path:
 
 
 def read_index(path: Path, open_file: Opener) -> Contents:
-    homes = json_files.read_object(path).get("weight_map")
-    if not isinstance(homes, dict) or not homes:
+    owners = json_files.read_object(path).get("weight_map")
+    if not isinstance(owners, dict) or not owners:
         raise CheckpointError(
             f"{path} is JSON, but not an index of shards: it has no weight_map. "
             "Pass the file of weights, or its folder."
         )
-    files = {name: find(path, name) for name in dict.fromkeys(map(str, homes.values()))}
+    files = {name: find(path, name) for name in dict.fromkeys(map(str, owners.values()))}
     shards = {name: open_file(file) for name, file in files.items()}
     first = next(iter(shards.values()))
-    root: dict[str, Any] = {}
-    for shard in shards.values():
-        root = _merge(root, shard.root)
-    is_flat = first.framework != "jax"
-    lost = [f"{k} in {home}" for k, home in homes.items() if is_flat and k not in shards[home].root]
-    if lost or any(shard.note != first.note for shard in shards.values()):
+    root = functools.reduce(_merge, (shard.root for shard in shards.values()))
+    # Flax's shards are nested, and their index has names that none of them has.
+    listed = {} if first.framework == "jax" else owners
+    _require_one_save(path, listed, shards)
+    ordered = {key: shards[owner].root[key] for key, owner in listed.items()}
+    return dataclasses.replace(
+        first,
+        root=ordered | root | ordered,
+        path=path,
+        format=f"sharded {first.format}",
+        unordered=frozenset() if first.metadata else NO_ORDER,
+        header=dict(collections.ChainMap(*(shard.header for shard in shards.values()))),
+    )
+
+
+def _require_one_save(index: Path, owners: dict[str, str], shards: dict[str, Contents]) -> None:
+    lost = [f"{key} in {owner}" for key, owner in owners.items() if key not in shards[owner].root]
+    first, *others = (shard.metadata for shard in shards.values())
+    if lost or any(other != first for other in others):
         raise CheckpointError(
-            f"The shards of {path} are not all from one save. Download or save them again."
+            f"The shards of {index} are not all from one save. Download or save them again."
             + listing("not found", lost)
         )
-    if is_flat:
-        listed = {key: shards[home].root[key] for key, home in homes.items()}
-        root = listed | root | listed
-    aliases = {key: twin for shard in shards.values() for key, twin in shard.aliases.items()}
-    kind, unordered = f"sharded {first.container}", frozenset() if first.note else NO_ORDER
-    return Contents(root, path, kind, first.framework, unordered, first.note, aliases)
 
 
 def _merge(left: Any, right: Any) -> Any:
@@ -73,7 +120,7 @@ def _merge(left: Any, right: Any) -> Any:
 
 def is_one_rank(file: Contents) -> bool:
     """Whether `HuggingFaceStorageWriter` left only a piece of each tensor in this file."""
-    if _CORNERS not in file.aliases:
+    if _CORNERS not in file.header:
         return False
     return bool(RANK_FILE.fullmatch(file.path.name)) or any(map(any, _corners(file).values()))
 
@@ -86,22 +133,31 @@ def read_ranks(folder: Path, open_file: Opener) -> Contents:
             f"Each shard in {folder} holds a piece of each tensor, and some are missing. Put all "
             f"the shard-*.safetensors files there, under their own names.{listing('found', names)}"
         )
-    parts, root = collections.defaultdict(list), {}
+    boxes = collections.defaultdict(list)
     for file in (open_file(folder / name) for name in names):
         for name, corner in _corners(file).items():
-            parts[name].append((corner, file.root.get(name)))
+            boxes[name].append((corner, file.root.get(name)))
     with reading(folder):
-        for name, found in parts.items():
-            boxes = [pieces.Box(at, t.shape, lambda t=t: t) for at, t in found]  # type: ignore[misc]
-            ends = [map(sum, zip(box.corner, box.shape, strict=True)) for box in boxes]
-            shape = tuple(map(max, zip(*ends, strict=True)))
-            root[name] = pieces.from_boxes(name, found[0][1].dtype, shape, boxes)
-    alone = "it has one rank's shards. If more ranks saved, these tensors are only pieces."
-    doubts = (alone,) * (len(ranks) == 1)
-    return Contents(root, folder, "distributed safetensors", "pytorch", NO_ORDER, doubts=doubts)
+        root = {name: _join_pieces(name, found) for name, found in boxes.items()}
+        is_whole = any(map(_ends_short, boxes.values()))
+    warnings = () if is_whole else (_MAY_LACK_A_RANK.format(len(ranks)),)
+    return Contents(root, folder, "distributed safetensors", "pytorch", NO_ORDER, warnings=warnings)
+
+
+def _join_pieces(name: str, found: list[tuple[Shape, Tensor]]) -> Tensor:
+    boxes = [pieces.Box.holding(corner, tensor) for corner, tensor in found]
+    ends = [map(sum, zip(box.corner, box.shape, strict=True)) for box in boxes]
+    return pieces.from_boxes(
+        name, found[0][1].dtype, tuple(map(max, zip(*ends, strict=True))), boxes
+    )
+
+
+def _ends_short(found: list[tuple[Shape, Tensor]]) -> bool:
+    """Only a tensor's last piece is smaller than its first, and nothing else shows its end."""
+    return found[-1][1].size < found[0][1].size
 
 
 def _corners(file: Contents) -> dict[str, tuple[int, ...]]:
     with reading(file.path):
-        entries = json_files.parse_object(file.aliases[_CORNERS])
+        entries = json_files.parse_object(file.header[_CORNERS])
         return {name: tuple(entry["saved_offsets"]) for name, entry in entries.items()}

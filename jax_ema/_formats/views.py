@@ -61,9 +61,7 @@ def view(
 ) -> Tensor:
     """A checked view. The offset and the strides count elements."""
     limits.require(len(shape) <= 64, "a tensor has more than 64 axes")
-    for number in (offset, *shape, *(strides or ())):
-        if type(number) is not int or not 0 <= number < 2**63:
-            raise limits.Malformed("a tensor is malformed")
+    _require_sizes(offset, *shape, *(strides or ()))
     count, width = math.prod(shape), dtype.itemsize
     strides = None if not count or strides == row_major(shape) else strides
     extent = count if strides is None else _extent(shape, strides)
@@ -75,6 +73,12 @@ def view(
         )
     found = View(storage, offset * width, dtype, shape, strides)
     return found.tensor(found)
+
+
+def _require_sizes(*numbers: object) -> None:
+    for number in numbers:
+        if type(number) is not int or not 0 <= number < 2**63:
+            raise limits.Malformed("a tensor is malformed")
 
 
 def row_major(shape: Shape) -> Shape:

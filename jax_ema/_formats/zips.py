@@ -11,7 +11,10 @@ import numpy as np
 from jax_ema._storage import limits
 from jax_ema._storage.spans import Span
 
+START = b"PK\3\4"
 _PADDING = 128  # PyTorch aligns each record's data, and follows it with a descriptor.
+_HEADER = 30  # The bytes of a record before its name.
+_SMALL = 2**12  # Up to this size, copying a record costs less than a second read.
 
 
 class Member(NamedTuple):
@@ -37,15 +40,27 @@ class Member(NamedTuple):
 
     def find_bytes(self, start: int, size: int) -> Span:
         """The whole record. Its header is not read for this, so the end is a close bound."""
-        length = 30 + len(self.info.filename.encode()) + _PADDING + self.info.compress_size
-        return self.archive.part(at := self.info.header_offset, min(length, self.archive.size - at))
+        return self.archive.part(self.info.header_offset, self._estimate_length())
+
+    def _estimate_length(self) -> int:
+        length = _HEADER + len(self.info.filename.encode()) + _PADDING + self.info.compress_size
+        return min(length, self.archive.size - self.info.header_offset)
+
+    def _find_stored(self) -> Span:
+        """The data as the archive holds it. A small record's comes with the read of its header."""
+        at, size = self.info.header_offset, self.info.compress_size
+        wanted = self._estimate_length() if size <= _SMALL else _HEADER
+        length = max(wanted, _HEADER)  # The read must fail if the archive ends inside the header.
+        front = self.archive.read(at, length).tobytes()
+        limits.require(front[:4] == START, "a record of its zip archive is damaged")
+        start = _HEADER + sum(struct.unpack("<HH", front[26:_HEADER]))
+        if start + size <= length:
+            return self.archive.holding(front[start : start + size])
+        return self.archive.part(at + start, size)
 
     def _open(self, end: int) -> Span:
         """The record's data, at least up to `end`."""
-        header = self.archive.read(self.info.header_offset, 30).tobytes()
-        limits.require(header[:4] == b"PK\3\4", "a record of its zip archive is damaged")
-        start = self.info.header_offset + 30 + sum(struct.unpack("<HH", header[26:]))
-        stored = self.archive.part(start, self.info.compress_size)
+        stored = self._find_stored()
         if self.info.compress_type == zipfile.ZIP_STORED:
             return stored
         limits.require(

@@ -1,1 +1,1 @@
-"""Which copy in a file is the average: one table entry for each family of checkpoints."""
+"""The table of layouts: how each known project arranges a checkpoint, for reading and writing."""

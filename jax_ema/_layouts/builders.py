@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jax_ema._errors import CheckpointError, warn
-from jax_ema._layouts import finders, parameters
+from jax_ema._layouts import parameter_lists, torch_finders
 from jax_ema._weights.tensors import Tensor, Tensors, as_tensor
 from jax_ema._weights.weights import Weights
 
@@ -59,8 +59,8 @@ def _scalars(**values: np.generic) -> Tensors:
 def plain(export: Export) -> Any:
     if export.online is not None:
         raise ValueError(
-            'The "plain" layout holds one set of weights. Pass only ema= or only online=, or '
-            'choose a layout for both, such as "dit".'
+            'The "plain" layout holds one set of weights. Omit online=, or choose a layout for '
+            'both, such as "dit".'
         )
     return export.ema
 
@@ -87,7 +87,7 @@ def averaged_model(export: Export) -> Any:
 
 
 def diffusers(export: Export) -> Any:
-    settings = {k: v for k, v in export.settings.items() if k in finders.DIFFUSERS_SETTINGS}
+    settings = {k: v for k, v in export.settings.items() if k in torch_finders.DIFFUSERS_SETTINGS}
     settings |= {k: exact(settings[k]) for k, exact in _DIFFUSERS_TYPES.items() if k in settings}
     shadows = export.parameter_list()
     state = {"optimization_step": export.counter(), "shadow_params": shadows}
@@ -105,7 +105,7 @@ def torch_ema(export: Export) -> Any:
 
 def lit_ema_names(average: Weights, online: Weights | None) -> list[str]:
     """Stable Diffusion averages its child `model`. The rest of the module has no average."""
-    names = parameters.choose(average)
+    names = parameter_lists.choose(average)
     child = [name for name in names if name.startswith("model.")]
     trained = {} if online is None else online.tensors
     rest = (name for name in names if not name.startswith("model."))

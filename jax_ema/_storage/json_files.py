@@ -5,13 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from jax_ema._storage import limits
-from jax_ema._storage.spans import reading
+from jax_ema._storage.spans import read_whole, reading
 
 
 def read_object(path: Path) -> dict[str, Any]:
     with reading(path):
-        limits.within(path.stat().st_size, limits.JSON_BYTES, "bytes of JSON")
-        return parse_object(path.read_bytes())
+        return parse_object(read_bytes(path))
+
+
+def read_bytes(path: Path) -> bytes:
+    return read_whole(path, limits.JSON_BYTES, "bytes of JSON")
 
 
 def parse_object(text: bytes | str) -> dict[str, Any]:

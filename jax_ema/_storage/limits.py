@@ -8,6 +8,8 @@ NAME_BYTES = 2**30
 JSON_BYTES = 2**28
 # A tensor may be larger than its storage, since `expand` repeats elements, but not beyond this.
 EXPANDED_BYTES = 2**32
+CHUNKS = 2**20  # Of one Zarr array. TensorStore plans the read of every one before it begins.
+FOLDERS = 200_000  # Of one tree of Zarr arrays.
 
 
 class Malformed(Exception):

@@ -1,7 +1,6 @@
 """One writer at a time for each path. A writer that dies does not block the next."""
 
 import contextlib
-import os
 import threading
 import time
 import uuid
@@ -10,25 +9,28 @@ from pathlib import Path
 from typing import Any
 
 from jax_ema._errors import CheckpointError
-from jax_ema._storage import locations
+from jax_ema._storage import addresses, files
 
 _HEARTBEAT_SECONDS = 2.0
 _SILENT_BEATS = 8  # After so many, a lease's holder counts as dead.
 
 
 @contextlib.contextmanager
-def hold(path: Path) -> Iterator[None]:
-    """Raises at once if another writer has the path."""
-    file = path.with_name(f".{path.name[:200]}.lock")
-    with (_lease if locations.is_remote(path) else _lock)(path, file):
-        locations.forget(path)
+def hold(path: Path, is_inside: bool = False) -> Iterator[None]:
+    """Raises if another writer has the path.
+
+    A folder that is filled, and not replaced, has its lock inside: its parent may be read-only.
+    """
+    file = path / ".jax_ema.lock" if is_inside else path.with_name(f".{path.name[:200]}.lock")
+    with (_lease if addresses.is_remote(path) else _lock)(path, file):
+        addresses.forget(path)
         yield
 
 
-def _busy(path: Path) -> CheckpointError:
+def _busy(path: Path, file: Path) -> CheckpointError:
     return CheckpointError(
         f"Another process is writing {path}, so this one wrote nothing. Save from one process "
-        "only, or give each a path of its own."
+        f"only, or give each a path of its own. If none is running, delete {file}."
     )
 
 
@@ -38,15 +40,12 @@ def _lock(path: Path, file: Path) -> Iterator[None]:
 
     file.parent.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(file, timeout=0, thread_local=False)
-    with file.open("ab") as pinned:
-        try:
+    for _ in range(2):  # Without flock, the first try may only clear a dead writer's file.
+        with contextlib.suppress(filelock.Timeout):
             lock.acquire()
-        except filelock.Timeout:
-            raise _busy(path) from None
-        # A writer deletes the file before it lets go, and a lock on a deleted file guards nothing.
-        if not os.fstat(pinned.fileno()).st_nlink:
-            lock.release()
-            raise _busy(path)
+            break
+    else:
+        raise _busy(path, file)
     try:
         yield
     finally:
@@ -68,19 +67,19 @@ def _lease(path: Path, file: Any) -> Iterator[None]:
             with contextlib.suppress(OSError):
                 beat()
 
-    locations.forget(file)
+    addresses.forget(file)
     if file.exists():
         with contextlib.suppress(FileNotFoundError):
             last = fs.cat_file(file.path)
             for _ in range(_SILENT_BEATS):
                 time.sleep(_HEARTBEAT_SECONDS)
                 if fs.cat_file(file.path) != last:
-                    raise _busy(path)
-            locations.remove(file)
+                    raise _busy(path, file)
+            files.remove(file)
     try:
         beat("create")
     except FileExistsError:
-        raise _busy(path) from None
+        raise _busy(path, file) from None
     (heart := threading.Thread(target=keep_alive, daemon=True)).start()
     try:
         yield
@@ -88,4 +87,4 @@ def _lease(path: Path, file: Any) -> Iterator[None]:
         done.set()
         heart.join()
         with contextlib.suppress(Exception):
-            locations.remove(file)
+            files.remove(file)

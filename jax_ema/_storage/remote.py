@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jax_ema._errors import CheckpointError
-from jax_ema._storage import hub, locations
+from jax_ema._storage import addresses, hub
 
 Range = tuple[int, int]  # From the first byte to the one after the last.
 PART_BYTES = 2**23
@@ -26,6 +26,18 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(AT_ONCE, "jax_ema")
 
 
+class Replaced(CheckpointError):
+    """What was opened is no longer what is there."""
+
+    def __init__(self, path: object) -> None:
+        super().__init__(
+            f"{path} has changed since it was opened: it was replaced or removed. Read it again."
+        )
+
+    def __reduce__(self) -> Any:
+        return CheckpointError, self.args
+
+
 class RemoteFile:
     """It refuses data from a file that has changed since it was opened."""
 
@@ -33,13 +45,33 @@ class RemoteFile:
         self.path, self._lock = path, threading.Lock()
         self._parts: collections.OrderedDict[Range, Future[bytes]] = collections.OrderedDict()
         self._blocks: collections.OrderedDict[Range, bytes] = collections.OrderedDict()
-        with locations.reaching(path):
+        with addresses.reaching(path):
             info = path.fs.info(path.path)
             self.size, self._stamp = info["size"], _stamp(info)
             self.local = hub.find_cached(path)
             if self.size is None:  # A web server need not say.
                 self._blocks[0, 2**63] = data = path.fs.cat_file(path.path)
                 self.size = len(data)
+        self._has_tag = bool(_find_tag(info)) or addresses.scheme(path) == "hf"
+        self._tail = b"" if self._has_tag else self._fetch_tail()
+
+    def require_unchanged(self) -> None:
+        if addresses.scheme(self.path) == "hf":  # There, a commit is named.
+            return
+        with addresses.reaching(self.path):
+            addresses.forget(self.path)
+            try:
+                stamp = _stamp(self.path.fs.info(self.path.path))
+            except FileNotFoundError as error:
+                if getattr(error.__cause__, "status", 404) != 404:
+                    raise
+                stamp = ()
+        if stamp != self._stamp or (not self._has_tag and self._fetch_tail() != self._tail):
+            raise Replaced(self.path)
+
+    def _fetch_tail(self) -> bytes:
+        """Without a tag, a time is only good to a second, so the last bytes bear witness too."""
+        return self._fetch(max(0, self.size - _BLOCK_BYTES), self.size) if self.size else b""
 
     def read(self, start: int, size: int) -> np.ndarray:
         if self.local:
@@ -54,8 +86,10 @@ class RemoteFile:
 
     def request(self, parts: Iterable[Range]) -> None:
         """Starts fetching parts that will soon be read."""
+        if self.local:
+            return
         with self._lock:
-            for part in () if self.local else parts:
+            for part in parts:
                 if part not in self._parts:
                     self._parts[part] = _pool().submit(self._fetch_part, *part)
                 self._parts.move_to_end(part)
@@ -96,18 +130,13 @@ class RemoteFile:
         return low, data
 
     def _fetch_part(self, start: int, end: int) -> bytes:
-        data = self._fetch(start, end)
-        with locations.reaching(self.path):
-            if locations.scheme(self.path) != "hf":  # There, a commit is named.
-                locations.forget(self.path)
-                if _stamp(self.path.fs.info(self.path.path)) != self._stamp:
-                    raise CheckpointError(
-                        f"{self.path} has changed since it was opened. Read it again."
-                    )
-        return data
+        try:
+            return self._fetch(start, end)
+        finally:  # A replaced file may also be the cause of a failure.
+            self.require_unchanged()
 
     def _fetch(self, start: int, end: int) -> bytes:
-        with locations.reaching(self.path):
+        with addresses.reaching(self.path):
             for tries_left in reversed(range(_TRIES)):
                 try:
                     data: bytes = self.path.fs.cat_file(self.path.path, start=start, end=end)
@@ -125,6 +154,11 @@ class RemoteFile:
         raise AssertionError("The last try returns or raises.")
 
 
+def _find_tag(info: dict[str, Any]) -> Any:
+    """What the store changes with every new version of a file."""
+    return next(filter(None, map(info.get, ("ETag", "etag", "generation"))), None)
+
+
 def _stamp(info: dict[str, Any]) -> tuple[Any, ...]:
-    marks = (info.get(key) for key in ("ETag", "etag", "generation", "mtime", "created"))
-    return info["size"], next(filter(None, marks), None)
+    times = map(info.get, ("Last-Modified", "mtime", "created"))
+    return info["size"], _find_tag(info) or next(filter(None, times), None)

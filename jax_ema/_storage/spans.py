@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import io
 import os
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -11,9 +12,9 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from jax_ema._errors import CheckpointError
-from jax_ema._storage import locations
-from jax_ema._storage.limits import Malformed, require
-from jax_ema._storage.remote import RemoteFile
+from jax_ema._storage import addresses
+from jax_ema._storage.limits import Malformed, require, within
+from jax_ema._storage.remote import RemoteFile, Replaced
 
 
 @contextlib.contextmanager
@@ -54,10 +55,15 @@ class Span:
 
     @classmethod
     def of(cls, path: Path) -> "Span":
-        if locations.is_remote(path):
+        if addresses.is_remote(path):
             remote = RemoteFile(path)
             return cls(path, (), 0, remote.size, None, remote)
         status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise CheckpointError(
+                f"{path} is a folder, a pipe or a device, where a file is needed. Save the "
+                "checkpoint to a file, and pass that."
+            )
         return cls(path.absolute(), _stamp(status), 0, status.st_size)
 
     def holding(self, data: bytes) -> "Span":
@@ -70,6 +76,13 @@ class Span:
     def find_bytes(self, start: int, size: int) -> "Span":
         return self.part(start, size)
 
+    def require_unchanged(self) -> None:
+        """Raises if the file has been replaced or removed since it was opened."""
+        if self.remote:
+            self.remote.require_unchanged()
+        else:
+            self._whole_file().close()
+
     def open(self) -> BinaryIO:
         return io.BufferedReader(
             _Window(self, None if self.remote else self._whole_file()),
@@ -77,7 +90,7 @@ class Span:
         )
 
     def read(self, start: int, size: int) -> np.ndarray:
-        require(start >= 0 and start + size <= self.size, "it is cut short")
+        require(start >= 0 and size >= 0 and start + size <= self.size, "it is cut short")
         if self.remote:
             return self.remote.read(self.start + start, size)
         buffer = np.empty(size, np.uint8)
@@ -89,14 +102,28 @@ class Span:
                 rest = rest[count:]
         return buffer
 
+    def read_head(self, most: int) -> bytes:
+        """The first bytes, or all of a span that has fewer."""
+        return self.read(0, min(self.size, most)).tobytes()
+
     def _whole_file(self) -> io.FileIO | io.BytesIO:
         if self.data is not None:
             return io.BytesIO(self.data)
-        file = io.FileIO(self.path)
+        try:
+            file = io.FileIO(self.path)
+        except FileNotFoundError:
+            raise Replaced(self.path) from None
         if _stamp(os.fstat(file.fileno())) != self.stamp:
             file.close()
-            raise CheckpointError(f"{self.path} has changed since it was opened. Read it again.")
+            raise Replaced(self.path)
         return file
+
+
+def read_whole(path: Path, limit: int, what: str) -> bytes:
+    """All of a small file."""
+    file = Span.of(path)
+    within(file.size, limit, what)
+    return file.read(0, file.size).tobytes()
 
 
 class _Window(io.RawIOBase):

@@ -3,40 +3,22 @@
 import dataclasses
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from jax_ema._errors import CheckpointError, listing
+from jax_ema._weights import adapter_variants
 from jax_ema._weights.tensors import Tensor, Tensors
 
+CONFIG_FILE = "adapter_config.json"
 PEFT_PREFIX = "base_model.model."
 _FACTOR = re.compile(
     r"(?P<layer>.+?)(\.processor)?"
     r"[._](lora_(?P<embedding>embedding_)?(?P<letter>[AB])|lora(_linear_layer)?[._](?P<word>down|up))"
     r"(\.(?P<adapter>(?!weight$|bias$)[^.]+))?(\.(?P<leaf>weight|bias))?"
 )
-# What a name or a setting gives away, and the variant that it means. None of these is folded.
-_VARIANT_NAMES = {
-    "lora_magnitude_vector|dora_scale": "DoRA",
-    "hada_w": "LoHa",
-    "lokr_": "LoKr",
-    "lora_E": "AdaLoRA",
-    "lora_mid": "LoCon with a Tucker core",
-    "ia3_l": "IA3",
-    "oft_": "OFT",
-    "vera_lambda": "VeRA",
-    "trainable_tokens_delta": "trainable tokens",
-}
-_VARIANT_SETTINGS = {
-    "use_dora": "DoRA",
-    "use_qalora": "QA-LoRA",
-    "alora_invocation_tokens": "aLoRA",
-    "arrow_config": "Arrow",
-    "layer_replication": "layer replication",
-    "target_parameters": "target_parameters",
-    "use_bdlora": "BD-LoRA",
-}
-_CHANGES_THE_BASE = re.compile(r"pissa.*|olora|corda|loftq|lora_ga")
+_INNER_LAYER = re.compile(r"\.(base_layer|modules_to_save(\.[^.]+(?=\..))?)(?=\.)")
+_LAYERS_OWN = ("weight", "bias", "alpha")
 _PASS_CONFIG = "Pass adapter_config= (--adapter-config), the run's adapter_config.json"
 
 
@@ -62,78 +44,119 @@ class Factors:
 
 @dataclasses.dataclass(frozen=True)
 class Adapter:
-    """`whole` are the tensors that replace the base's, as `modules_to_save` does."""
+    """A LoRA adapter, by the names of the model without it.
+
+    Attributes:
+        layers: The factors of each layer that has them.
+        whole: The tensors that replace the base's.
+        copied: The modules that were trained as copies, as `modules_to_save` are; or None if
+            neither the names nor a configuration can tell.
+    """
 
     layers: dict[str, Factors]
     whole: Tensors
+    copied: tuple[str, ...] | None = ()
+
+    def is_copied(self, name: str) -> bool:
+        return any(f"{module}." in name for module in self.copied or ())
 
 
 def is_adapter(names: Iterable[str]) -> bool:
     text = "\n".join(names)
     has_factors = "lora" in text and any(map(_FACTOR.fullmatch, text.split("\n")))
-    return has_factors or any(re.search(rf"\.({mark})", text) for mark in _VARIANT_NAMES)
+    return has_factors or adapter_variants.name_variant([text]) is not None
+
+
+def is_live(names: Iterable[str]) -> bool:
+    """Whether these are a running model's names, in which PEFT puts the adapter's own."""
+    matches = filter(None, map(_FACTOR.fullmatch, names))
+    return any(match["adapter"] for match in matches)
 
 
 def parse(tensors: Mapping[str, Tensor], config: Mapping[str, Any] | None) -> Adapter:
     """`config` is PEFT's, or diffusers' with a component before each key."""
-    _refuse_variants(tensors, config or {})
+    if variant := adapter_variants.name_variant(tensors):
+        raise adapter_variants.refuse(variant)
+    adapter_variants.check_settings(config or {})
+    bare = {name.replace(PEFT_PREFIX, "", 1): tensor for name, tensor in tensors.items()}
+    parts = _collect_factors(bare)
+    rest = [name for name in bare if not _FACTOR.fullmatch(name)]
+    _refuse_unknown_tensors(rest, parts)
+    whole = {_INNER_LAYER.sub("", k): bare[k] for k in rest if ".original_module." not in k}
+    layers = {
+        layer: _make_factors(layer, own, whole.pop(f"{layer}.alpha", None), config)
+        for layer, own in parts.items()
+    }
+    return Adapter(layers, whole, _list_copied(bare, config or {}))
+
+
+def _collect_factors(tensors: Tensors) -> dict[str, dict[str, Any]]:
+    """By layer, the fields of its `Factors` that the tensors give."""
+    matches = list(filter(None, map(_FACTOR.fullmatch, tensors)))
+    if not matches:
+        raise CheckpointError("These weights are no LoRA adapter: no name has lora_A or lora_down.")
+    _require_one_adapter({str(match["adapter"]) for match in matches})
     parts: dict[str, dict[str, Any]] = {}
-    whole, adapters = {}, set()
-    for name, tensor in tensors.items():
-        bare = name.replace(PEFT_PREFIX, "", 1)
-        if match := _FACTOR.fullmatch(bare):
-            side = "down" if match["letter"] == "A" or match["word"] == "down" else "up"
-            layer = (
-                re.sub(r"\.to_out$", ".to_out.0", match["layer"].replace(".processor.", "."))
-                if "processor" in bare
-                else match["layer"]
-            )
-            own = parts.setdefault(layer, {"is_embedding": bool(match["embedding"]), "bias": None})
-            own["bias" if match["leaf"] == "bias" else side] = tensor
-            adapters.add(match["adapter"])
-        elif ".original_module." not in bare:
-            whole[re.sub(r"\.(base_layer|modules_to_save(\.[^.]+(?=\..))?)(?=\.)", "", bare)] = (
-                tensor
-            )
-    if len(adapters) > 1:
-        raise CheckpointError(
-            f"These weights hold several adapters: {sorted(map(str, adapters))}. Save one by "
-            "itself, as save_pretrained(selected_adapters=...) does."
-        )
+    for match in matches:
+        own = parts.setdefault(_name_layer(match), {"bias": None})
+        own["is_embedding"] = bool(match["embedding"])
+        own[_name_field(match)] = tensors[match[0]]
     if lone := [layer for layer, own in parts.items() if not own.keys() >= {"down", "up"}]:
         raise CheckpointError(
             f"The adapter lacks one of two factors. Save it again.{listing('layers', lone)}"
         )
-    if not parts:
-        raise CheckpointError("These weights are no LoRA adapter: no name has lora_A or lora_down.")
-    layers = {}
-    for layer, own in parts.items():
-        settings, inner = _settings_for(layer, config)
-        stored = whole.pop(f"{layer}.alpha", None)
-        alpha = float(stored.load().item()) if stored else _find_alpha(inner, own["down"], settings)
-        if not math.isfinite(alpha):
-            raise CheckpointError(f"The adapter's lora_alpha is {alpha}. {_PASS_CONFIG}.")
-        layers[layer] = Factors(**own, alpha=alpha, settings=settings or {})
-    return Adapter(layers, whole)
+    return parts
 
 
-def _refuse_variants(names: Iterable[str], config: Mapping[str, Any]) -> None:
-    text = "\n".join(names)
-    settings = [(key.rpartition(".")[2], value) for key, value in config.items() if value]
-    found = [kind for mark, kind in _VARIANT_NAMES.items() if re.search(rf"\.({mark})", text)]
-    found += [_VARIANT_SETTINGS[key] for key, _ in settings if key in _VARIANT_SETTINGS]
-    found += [str(value) for key, value in settings if key == "peft_type" and value != "LORA"]
-    starts = (str(value) for key, value in settings if key == "init_lora_weights")
-    found += [
-        f"{start}, which also changes the base"
-        for start in starts
-        if _CHANGES_THE_BASE.fullmatch(start)
-    ]
-    if found:
+def _require_one_adapter(names: set[str]) -> None:
+    if len(names) > 1:
         raise CheckpointError(
-            f"This adapter uses {found[0]}, and only plain LoRA and rsLoRA are supported. Load it "
-            "with PEFT, and use merge_and_unload."
+            f"These weights hold several adapters: {sorted(names)}. Save one by "
+            "itself, as save_pretrained(selected_adapters=...) does."
         )
+
+
+def _name_layer(factor: re.Match[str]) -> str:
+    """diffusers once kept the factors in an attention's processor."""
+    if "processor" not in factor[0]:
+        return factor["layer"]
+    return re.sub(r"\.to_out$", ".to_out.0", factor["layer"].replace(".processor.", "."))
+
+
+def _name_field(factor: re.Match[str]) -> str:
+    if factor["leaf"] == "bias":
+        return "bias"
+    return factor["word"] or {"A": "down", "B": "up"}[factor["letter"]]
+
+
+def _refuse_unknown_tensors(names: Iterable[str], layers: Collection[str]) -> None:
+    """Beside its factors, an adapted layer may have the base's weight and bias, and an alpha."""
+    for name in names:
+        layer, _, leaf = name.rpartition(".")
+        if re.search(r"\.lora_", name) or (layer in layers and leaf not in _LAYERS_OWN):
+            raise adapter_variants.refuse(f"the tensor {name}")
+
+
+def _make_factors(
+    layer: str, fields: dict[str, Any], stored: Tensor | None, config: Mapping[str, Any] | None
+) -> Factors:
+    """`stored` is the alpha that kohya keeps among the tensors."""
+    settings, inner = _settings_for(layer, config)
+    alpha = float(stored.load().item()) if stored else _find_alpha(inner, fields["down"], settings)
+    if not math.isfinite(alpha):
+        raise CheckpointError(f"The adapter's lora_alpha is {alpha}. {_PASS_CONFIG}.")
+    return Factors(**fields, alpha=alpha, settings=settings or {})
+
+
+def _list_copied(names: Collection[str], config: Mapping[str, Any]) -> tuple[str, ...] | None:
+    marked = {
+        name.partition(".modules_to_save.")[0] for name in names if ".modules_to_save." in name
+    }
+    listed = config.get("modules_to_save") or ()
+    if not isinstance(listed, list | tuple | set):
+        raise CheckpointError(f"The adapter's modules_to_save is no list. {_PASS_CONFIG}.")
+    is_known = "peft_type" in config or listed or is_live(names)
+    return tuple(sorted(marked) or map(str, listed)) if is_known else None
 
 
 def _settings_for(

@@ -19,6 +19,13 @@ def diff(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, tuple[float, f
     >>> import jax_ema, numpy as np
     >>> jax_ema.diff({"w": np.array([3.0, 4.0])}, {"w": np.array([3.0, 3.0])})
     {'w': (1.0, 0.2)}
+
+    Args:
+        a: From `read`, or any state dict.
+        b: Likewise.
+
+    Returns:
+        The pair of distances, by name.
     """
     left, right = as_weights(a).tensors, as_weights(b).tensors
     shared = (name for name in left if name in right and left[name].shape == right[name].shape)

@@ -39,6 +39,11 @@ def judge(tensors: Mapping[str, Tensor | None]) -> bool | None:
     return None if all(itertools.starmap(_may_be_sorted, pairs)) else True
 
 
+def rank_certainty(ordered: bool | None) -> int:
+    """Higher where it is surer that an order is the model's."""
+    return (False, None, True).index(ordered)
+
+
 def hanging(shapes: Mapping[str, Shape]) -> list[str]:
     """The names that could change places in a list without any shape giving it away."""
     groups = collections.defaultdict(list)

@@ -2,133 +2,107 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
 from jax_ema._errors import CheckpointError, describe, listing, unpaired
-from jax_ema._weights import adapters, dtypes, ties
-from jax_ema._weights.adapters import Factors
+from jax_ema._weights import adapters, base_names, dtypes, orientation, ties
+from jax_ema._weights.adapters import Adapter, Factors
 from jax_ema._weights.tensors import Tensor, Tensors, cast
 from jax_ema._weights.weights import Weights
 
-# diffusers renames these as it loads its older checkpoints.
-_OLD_ATTENTION = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
-_KOHYA = {"unet": "lora_unet", "text_encoder": "lora_te", "text_encoder_2": "lora_te2"}
-
 
 def overlay(base: Weights, weights: Weights) -> Weights:
-    """The base, with each of the weights in its place. An adapter is folded in."""
-    is_adapter = adapters.is_adapter(weights) and not adapters.is_adapter(base)
-    adapter = adapters.parse(weights.tensors, weights.adapter) if is_adapter else None
-    layers, whole = (adapter.layers, adapter.whole) if adapter else ({}, dict(weights.tensors))
-    wanted = {f"{layer}.weight": factors.down for layer, factors in layers.items()} | whole
-    homes = find_homes(wanted, base.tensors)
-    placed = {name: whole[name] for name in homes if name in whole}
-    strays = {name: tensor for name, tensor in wanted.items() if name not in homes}
-    for twin in ties.find_twins({k: t for k, t in strays.items() if k in whole}, placed):
-        del strays[twin]  # The base stores a tie once.
+    """The base, with each of the weights in its place. An adapter is folded in.
+
+    Factors change only their own layer, even a tied one. Where PEFT ties them, it stores both.
+    """
+    adapter = Adapter({}, dict(weights.tensors))
+    if adapters.is_adapter(weights) and not adapters.is_adapter(base):
+        adapter = adapters.parse(weights.tensors, weights.adapter)
+    homes = _find_homes(adapter, base.tensors)
+    replaced = {homes[name]: t for name, t in adapter.whole.items() if name in homes}
+    layers = {homes[f"{layer}.weight"]: factors for layer, factors in adapter.layers.items()}
+
+    tensors = {**base.tensors, **replaced, **_follow_ties(adapter, homes, replaced, base.tensors)}
+    folded = _fold_all(layers, tensors)
+    facts = {"role": weights.role, "count": weights.count, "settings": weights.settings}
+    return dataclasses.replace(base, tensors=tensors | folded, **facts)  # type: ignore[arg-type]
+
+
+def _find_homes(adapter: Adapter, base: Mapping[str, Tensor]) -> dict[str, str]:
+    """Each weight's name in the base. Only the second name of a tie may have none."""
+    wanted = {f"{layer}.weight": factors.down for layer, factors in adapter.layers.items()}
+    homes = base_names.find_homes(wanted | adapter.whole, base)
+    placed = {name: tensor for name, tensor in adapter.whole.items() if name in homes}
+    unplaced = {name: tensor for name, tensor in adapter.whole.items() if name not in homes}
+    spared = {*homes, *(ties.find_twins(unplaced, placed).keys() - wanted.keys())}
+    strays = {name: t for name, t in (wanted | unplaced).items() if name not in spared}
+    _require_fit(strays, placed, homes, base)
+    return homes
+
+
+def _require_fit(
+    strays: Tensors, placed: Tensors, homes: Mapping[str, str], base: Mapping[str, Tensor]
+) -> None:
     reshaped = [
-        f"{name}: {describe(tensor)}, and {describe(base.tensors[homes[name]])} in the base"
+        f"{name}: {describe(tensor)}, and {describe(base[homes[name]])} in the base"
         for name, tensor in placed.items()
-        if tensor.shape != base.tensors[homes[name]].shape
+        if tensor.shape != base[homes[name]].shape
     ]
-    if strays or reshaped:
-        free = {name: base.tensors[name] for name in base.keys() - homes.values()}
+    if not strays and not reshaped:
+        return
+    free = {name: base[name] for name in base.keys() - homes.values()}
+    may_be_renamed = 0 < len(strays) <= len(free)
+    raise CheckpointError(
+        f"These weights do not fit the base. {base_names.explain_strays(strays, may_be_renamed)}"
+        + unpaired("not in the base", strays, free)
+        + listing("different shapes", reshaped)
+    )
+
+
+def _follow_ties(
+    adapter: Adapter, homes: Mapping[str, str], replaced: Tensors, base: Mapping[str, Tensor]
+) -> Tensors:
+    """The new value of each name that is tied to a replaced one. PEFT unties what it copies."""
+    rest = {name: tensor for name, tensor in base.items() if name not in replaced}
+    twins = ties.find_twins(rest, {name: base[name] for name in replaced})
+    given_as = {home: name for name, home in homes.items()}
+    return {
+        name: replaced[twin]
+        for name, twin in twins.items()
+        if not _is_trained_copy(adapter, given_as[twin], base[twin])
+    }
+
+
+def _is_trained_copy(adapter: Adapter, name: str, original: Tensor) -> bool:
+    if adapter.copied is None and not adapter.whole[name].equals(original):
         raise CheckpointError(
-            "These weights do not fit the base. Pass the model that the run started from."
-            + unpaired("not in the base", dict(list(strays.items())[:20]), free)
-            + listing("different shapes", reshaped[:20])
+            f"The base ties {name} to another weight, and it is unknown whether the run kept that "
+            "tie. Pass adapter_config= (--adapter-config), the run's adapter_config.json."
         )
-    new = {homes[name]: tensor for name, tensor in placed.items()}
-    turned = _find_transposed(layers, {k: base.tensors[homes[f"{k}.weight"]] for k in layers})
-    for layer, factors in layers.items():
-        name = homes[f"{layer}.weight"]
-        new[name] = _fold(name, new.get(name, base.tensors[name]), factors, layer in turned)
+    return adapter.is_copied(name)
+
+
+def _fold_all(layers: Mapping[str, Factors], base: Mapping[str, Tensor]) -> Tensors:
+    transposed = orientation.find_transposed(layers, base)
+    folded = {}
+    for name, factors in layers.items():
+        folded[name] = _fold(name, base[name], factors, name in transposed)
         if factors.bias:
             bias = name.removesuffix("weight") + "bias"
             if bias not in base:
-                raise CheckpointError(f"The adapter has a bias for {layer}, and the base has none.")
-            new[bias] = _add_bias(bias, new.get(bias, base.tensors[bias]), factors)
-    rest = {name: tensor for name, tensor in base.tensors.items() if name not in new}
-    twins = ties.find_twins(rest, {name: base.tensors[name] for name in new})
-    tensors = {name: new.get(twins.get(name, name), t) for name, t in base.tensors.items()}
-    facts = {"role": weights.role, "count": weights.count, "settings": weights.settings}
-    return dataclasses.replace(base, tensors=tensors, **facts)  # type: ignore[arg-type]
+                raise CheckpointError(f"The adapter has a bias for {name}, and the base has none.")
+            folded[bias] = _add_bias(bias, base[bias], factors)
+    return folded
 
 
-def find_homes(names: Collection[str], base: Collection[str]) -> dict[str, str]:
-    """Each name's spelling in the base. Either side may have a first segment more.
-
-    A model with a head calls its body `bert` or `transformer`, and a pipeline its model `unet`.
-    """
-    spellings: dict[str, str] = {}
-    for name in base:
-        layer, _, leaf = name.rpartition(".")
-        block, _, last = layer.rpartition(".")
-        first, _, inner = layer.partition(".")
-        fused = [
-            f"{_KOHYA.get(first, first)}_{inner}",
-            f"lora_te1_{inner}" * (first == "text_encoder"),
-            f"lora_unet_{layer}",
-        ]
-        spellings |= {f"{other.replace('.', '_')}.{leaf}": name for other in fused if other}
-        spellings[f"{block}.{_OLD_ATTENTION.get(last, last)}.{leaf}"] = name
-    spellings |= {name: name for name in base}
-    ours, theirs = ({name.partition(".")[0] + "." for name in side} for side in (names, base))
-    shifts = [
-        ("", ""),
-        *((p, "") for p in sorted(ours)[:16]),
-        *(("", p) for p in sorted(theirs)[:16]),
-    ]
-
-    def match(drop: str, add: str) -> dict[str, str]:
-        tried = ((name, add + name.removeprefix(drop)) for name in names)
-        found = {name: spellings.get(new) or spellings.get(name) for name, new in tried}
-        return {name: home for name, home in found.items() if home}
-
-    options = [match(*shift) for shift in shifts]
-    best = max(options, key=lambda option: len(set(option.values())))
-    if best is not options[0] and any(len(o) == len(best) and o != best for o in options):
-        raise CheckpointError(
-            "These weights fit several parts of the base. Put the part's name before each of "
-            "theirs, or pass that part as the base."
-        )
-    return best if len(set(best.values())) == len(best) else options[0]
-
-
-def _find_transposed(layers: Mapping[str, Factors], base: Tensors) -> set[str]:
-    """The layers whose weight has its inputs first, as an embedding and GPT-2's Conv1D do.
-
-    PEFT has one `fan_in_fan_out` for all layers, so it counts only where no shape tells.
-    """
-    told = {
-        layer: base[layer].shape[0] != factors.up.shape[0]
-        for layer, factors in layers.items()
-        if len(set(base[layer].shape)) == len(base[layer].shape) == 2 and not factors.is_embedding
-    }
-    by_kind = {layer.rpartition(".")[2]: is_turned for layer, is_turned in told.items()}
-    found = set()
-    for layer, factors in layers.items():
-        flag = bool(factors.settings.get("fan_in_fan_out")) and len(base[layer].shape) == 2
-        is_turned = factors.is_embedding or told.get(layer, by_kind.get(layer.rpartition(".")[2]))
-        if is_turned is None and len(base[layer].shape) == 2 and (not flag) in told.values():
-            if len(set(told.values())) > 1:
-                raise CheckpointError(
-                    f"The base mixes Linear and Conv1D layers, and {layer} is square, so its axes "
-                    "are unknown. Load the adapter with PEFT, and use merge_and_unload."
-                )
-            is_turned = not flag
-        found |= {layer} if (flag if is_turned is None else is_turned) else set()
-    return found
-
-
-def _fold(name: str, weight: Tensor, factors: Factors, is_turned: bool) -> Tensor:
+def _fold(name: str, weight: Tensor, factors: Factors, is_transposed: bool) -> Tensor:
     down, up = factors.down, factors.up
     shape = (up.shape[0], *down.shape[1:])
-    if (shape[::-1] if is_turned else shape) != weight.shape or up.size != up.shape[
-        0
-    ] * factors.rank:
+    has_rank = up.size == up.shape[0] * factors.rank
+    if (shape[::-1] if is_transposed else shape) != weight.shape or not has_rank:
         raise CheckpointError(
             f"The factors {describe(up)} and {describe(down)} do not make {name}, which is "
             f"{describe(weight)}. Pass the model that the run started from."
@@ -137,7 +111,7 @@ def _fold(name: str, weight: Tensor, factors: Factors, is_turned: bool) -> Tenso
     def load() -> np.ndarray:
         total = _widen(weight)
         a, b = (_widen(t).astype(total.dtype).reshape(t.shape[0], -1) for t in (down, up))
-        change = a.T @ b.T if is_turned else b @ a
+        change = a.T @ b.T if is_transposed else b @ a
         change *= factors.scale
         total += change.reshape(weight.shape)
         return cast(name, total, weight.dtype)

@@ -1,14 +1,14 @@
 """Weighted sums of sets of weights."""
 
+import dataclasses
 import functools
-import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jax_ema._errors import CheckpointError, differences, warn
-from jax_ema._weights import dtypes
+from jax_ema._weights import dtypes, order
 from jax_ema._weights.tensors import Tensor, cast
 from jax_ema._weights.weights import Weights, as_weights
 
@@ -28,6 +28,13 @@ def merge(sources: Sequence[Mapping[str, Any]], shares: Iterable[float] | None =
     Args:
         sources: From `read`, or any state dicts.
         shares: A number for each, scaled to add up to 1. By default they are equal.
+
+    Returns:
+        The merged weights, for `write`.
+
+    Raises:
+        CheckpointError: The sources differ in their names or shapes.
+        ValueError: The shares do not fit the sources.
     """
     parts = np.ones(len(sources)) if shares is None else np.array(list(shares), float)
     if len(parts) != len(sources) or not 0 < parts.sum() < np.inf:
@@ -36,20 +43,31 @@ def merge(sources: Sequence[Mapping[str, Any]], shares: Iterable[float] | None =
     require_one_model({f"source {number}": one for number, one in enumerate(sets, 1)})
     if len({one.role for one in sets}) > 1:
         warn("These are not all the same copy. --weights takes the same one from each.")
-    last, tensors = sets[-1], {}
-    for name, tensor in last.tensors.items():
-        terms = [one.tensors[name] for one in sets]
-        load = functools.partial(_one_sum, name, terms, parts)
-        total = Tensor(tensor.dtype, tensor.shape, load, tuple(term.identity for term in terms))
-        tensors[name] = total if dtypes.is_inexact(tensor.dtype) else tensor
+    tensors = {name: _sum_lazily(name, sets, parts) for name in sets[-1]}
+    return _add_shared_facts(_keep_ties(tensors, sets), sets)
 
-    # The sources are one model, so what any of them knows holds for all.
-    ordered = max(reversed(sets), key=lambda one: (False, None, True).index(one.ordered))
-    listed = max(reversed(sets), key=lambda one: (one.buffers is not None, bool(one.parameters)))
-    frameworks = {one.framework for one in sets} - {None}
+
+def _sum_lazily(name: str, sets: list[Weights], shares: np.ndarray) -> Tensor:
+    terms = [one.tensors[name] for one in sets]
+    if not dtypes.is_inexact(terms[-1].dtype):
+        return terms[-1]
+    load = functools.partial(_one_sum, name, terms, shares)
+    return Tensor(terms[-1].dtype, terms[-1].shape, load, tuple(term.identity for term in terms))
+
+
+def _keep_ties(tensors: dict[str, Tensor], sets: list[Weights]) -> dict[str, Tensor]:
+    """A tie that one source knows of stays, if its names are equal in all of them."""
     for first, *twins in (group for one in sets for group in one.ties or ()):
         if all(one.tensors[first].equals(one.tensors[twin]) for one in sets for twin in twins):
             tensors |= dict.fromkeys(twins, tensors[first])
+    return tensors
+
+
+def _add_shared_facts(tensors: dict[str, Tensor], sets: list[Weights]) -> Weights:
+    """The sources are one model, so what any of them knows holds for all."""
+    ordered = max(reversed(sets), key=lambda one: order.rank_certainty(one.ordered))
+    listed = max(reversed(sets), key=lambda one: (one.buffers is not None, bool(one.parameters)))
+    frameworks = {one.framework for one in sets} - {None}
     return Weights(
         {name: tensors[name] for name in ordered},
         "ema",
@@ -57,10 +75,8 @@ def merge(sources: Sequence[Mapping[str, Any]], shares: Iterable[float] | None =
         ordered.ordered,
         listed.parameters,
         listed.buffers,
-        adapter=last.adapter,
-        _folders=last._folders,
-        _title=last._title,
-        _nest=last._nest,
+        adapter=sets[-1].adapter,
+        _origin=dataclasses.replace(sets[-1]._origin, rest={}),
     )
 
 
@@ -82,22 +98,31 @@ def weighted_sums(name: str, terms: list[Tensor], shares: np.ndarray) -> list[np
 
     The sums are twice as wide as the result, so a constant stays exact.
     """
-    dtype, shape = terms[-1].dtype, terms[-1].shape
-    real = _WIDER[dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize]
+    dtype, shape, size = terms[-1].dtype, terms[-1].shape, terms[-1].size
+    is_complex = dtype.kind == "c"
+    real = _WIDER[dtype.itemsize // 2 if is_complex else dtype.itemsize]
     shares = shares.astype(real) / shares.astype(real).sum(1, keepdims=True)
-    totals = np.zeros(
-        (len(shares), terms[-1].size), np.result_type(real, 1j if dtype.kind == "c" else 1)
-    )
-    chunks = [slice(start, start + _CHUNK) for start in range(0, totals.shape[1], _CHUNK)]
+    totals = np.zeros((len(shares), size), np.result_type(real, 1j) if is_complex else real)
     for term, column in zip(terms, shares.T, strict=True):
-        values = term.load().reshape(-1) if column.any() else None
-        for chunk in chunks if values is not None else ():
-            _accumulate(totals[:, chunk], values[chunk], column)  # type: ignore[index]
-        del values
-    results = [np.empty(totals.shape[1], dtype) for _ in totals]
-    for (result, total), chunk in itertools.product(zip(results, totals, strict=True), chunks):
+        if column.any():
+            _add_term(totals, term.load().reshape(-1), column)
+    return [_narrow(name, total, dtype).reshape(shape) for total in totals]
+
+
+def _list_chunks(size: int) -> list[slice]:
+    return [slice(start, start + _CHUNK) for start in range(0, size, _CHUNK)]
+
+
+def _add_term(totals: np.ndarray, values: np.ndarray, shares: np.ndarray) -> None:
+    for chunk in _list_chunks(len(values)):
+        _accumulate(totals[:, chunk], values[chunk], shares)
+
+
+def _narrow(name: str, total: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    result = np.empty(len(total), dtype)
+    for chunk in _list_chunks(len(total)):
         result[chunk] = cast(name, total[chunk], dtype)
-    return [result.reshape(shape) for result in results]
+    return result
 
 
 def _accumulate(totals: np.ndarray, values: np.ndarray, shares: np.ndarray) -> None:

@@ -13,13 +13,15 @@ from jax_ema._errors import CheckpointError, printable
 from jax_ema._weights import dtypes
 
 Shape = tuple[int, ...]
+_STRETCH = 2**22  # Elements.
 
 
 @dataclasses.dataclass(frozen=True, slots=True, eq=False)
 class Tensor:
     """`identity` is equal for two names of one tensor, as with tied weights.
 
-    `stretch(start, count)` reads only those elements in row-major order, where the source can.
+    `stretch(start, count)` reads only those elements in row-major order, and `region(slices)` only
+    that block, where the source can.
     """
 
     dtype: np.dtype
@@ -27,6 +29,7 @@ class Tensor:
     load: Callable[[], np.ndarray]
     identity: Hashable = dataclasses.field(default_factory=object)
     stretch: Callable[[int, int], np.ndarray] | None = None
+    region: Callable[[tuple[slice, ...]], np.ndarray] | None = None
 
     @property
     def size(self) -> int:
@@ -37,8 +40,16 @@ class Tensor:
         return self.size * self.dtype.itemsize
 
     def equals(self, other: "Tensor") -> bool:
-        is_same = self.identity == other.identity
-        return is_same or np.array_equal(self.load(), other.load(), equal_nan=True)
+        """Whether every value is the same. Where it can, it holds only a stretch of each."""
+        if self.identity == other.identity:
+            return True
+        if self.shape != other.shape or self.stretch is None or other.stretch is None:
+            return self.shape == other.shape and _are_equal(self.load(), other.load())
+        for start in range(0, self.size, _STRETCH):
+            count = min(_STRETCH, self.size - start)
+            if not _are_equal(self.stretch(start, count), other.stretch(start, count)):
+                return False
+        return True
 
     def sample(self, count: int) -> np.ndarray:
         """At most `count` real values from the middle, since a first row is often padding."""
@@ -54,11 +65,24 @@ class Tensor:
 Tensors = dict[str, Tensor]
 
 
+def _are_equal(a: np.ndarray, b: np.ndarray) -> bool:
+    return np.array_equal(a, b) or np.array_equal(a, b, equal_nan=True)  # The second is slower.
+
+
 @dataclasses.dataclass(frozen=True, slots=True)
 class Unreadable:
     """A tensor that has no plain array for a value. It is an error only where it is needed."""
 
     reason: str
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Opaque:
+    """Bytes in a form that is not understood, from an object of the class or function `kind`."""
+
+    kind: str
+    nbytes: int
+    may_be_weights: bool
 
 
 def as_tensor(name: str, value: Any) -> Tensor:
@@ -133,3 +157,8 @@ def stream(tensors: Iterable[Tensor]) -> Iterator[memoryview]:
 
 def _raw(tensor: Tensor) -> memoryview:
     return np.ascontiguousarray(tensor.load()).reshape(-1).view(np.uint8).data
+
+
+def fill_if_number(name: str, value: Tensor | float, shape: Shape) -> Tensor:
+    """A tensor as it is, or one of this shape that has the number everywhere."""
+    return value if isinstance(value, Tensor) else as_tensor(name, np.full(shape, value))

@@ -26,14 +26,19 @@ def by_value(these: Mapping[str, Tensor], among: Mapping[str, Tensor]) -> dict[s
 
     Weights that were trained apart never agree. Constants do, so they count for nothing.
     """
-    shapes = {tensor.shape for tensor in these.values() if dtypes.is_inexact(tensor.dtype)}
-    shapes &= {tensor.shape for tensor in among.values()}
-    marks = {name: _mark(t) for name, t in {**among, **these}.items() if t.shape in shapes}
+    marks = _mark_comparable(these, among)
     first: dict[object, str] = {}
     for name in filter(marks.__contains__, among):
         first.setdefault(marks[name], name)
     alike = {name: first[marks[name]] for name in these if marks.get(name) and marks[name] in first}
     return {a: b for a, b in alike.items() if a != b and these[a].equals(among[b])}
+
+
+def _mark_comparable(these: Mapping[str, Tensor], among: Mapping[str, Tensor]) -> dict[str, object]:
+    """A mark for each tensor whose shape both sides have. Equal tensors have equal marks."""
+    shapes = {tensor.shape for tensor in these.values() if dtypes.is_inexact(tensor.dtype)}
+    shapes &= {tensor.shape for tensor in among.values()}
+    return {name: _mark(t) for name, t in {**among, **these}.items() if t.shape in shapes}
 
 
 def _mark(tensor: Tensor) -> object:

@@ -14,6 +14,29 @@ Role = Literal["ema", "online", "weights"]
 Framework = Literal["pytorch", "jax"]
 
 
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """Where some weights were read from.
+
+    Attributes:
+        folders: The folders that may have their model's configuration.
+        title: What the source calls that model.
+        location: Their location, as the checkpoint's `parts` have it.
+        borrowed: How many of an average's tensors are those of the trained weights.
+        nest: Puts a value for each name back into the source's own structure.
+        rest: What else the source holds outside its optimizers, such as Linen's batch statistics.
+        has_joined_statistics: Whether they include batch statistics that were stored apart.
+    """
+
+    folders: tuple[Path, ...] = ()
+    title: str = ""
+    location: str = ""
+    borrowed: int = 0
+    nest: Callable[[Mapping[str, Any]], Any] = dict
+    rest: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
+    has_joined_statistics: bool = False
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Weights(Mapping[str, np.ndarray]):
     """A state dict that reads a tensor each time it is asked for, and keeps none.
@@ -41,13 +64,7 @@ class Weights(Mapping[str, np.ndarray]):
     count: int | None = None
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     adapter: Mapping[str, Any] | None = None
-    # The folders that may have its model's configuration, and what the source calls that model.
-    _folders: tuple[Path, ...] = ()
-    _title: str = ""
-    # Puts a value for each name back into the source's own structure.
-    _nest: Callable[[Mapping[str, Any]], Any] = dict
-    # What else the source holds outside its optimizers, such as Linen's batch statistics.
-    _rest: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
+    _origin: Origin = dataclasses.field(default_factory=Origin)
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self.tensors[name].load()
@@ -75,21 +92,35 @@ class Weights(Mapping[str, np.ndarray]):
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
     def astype(self, dtype: Any) -> "Weights":
-        """The weights with their floats in another type. One that overflows raises when read."""
+        """The weights with their floats in another type. One that overflows raises when read.
+
+        Args:
+            dtype: A floating type or its name, such as "bfloat16".
+
+        Returns:
+            New weights. These stay as they are.
+        """
         dtype = dtypes.float_dtype(dtype)
         floats = {name: t for name, t in self.tensors.items() if dtypes.is_float(t.dtype)}
         narrow = {name: cast_lazily(name, tensor, dtype) for name, tensor in floats.items()}
         return dataclasses.replace(self, tensors={**self.tensors, **narrow})
 
     def watch(self, advance: Callable[[int], object]) -> "Weights":
-        """The same weights, which tell `advance` the size of each tensor as it is read."""
+        """The same weights, which tell `advance` the size of each tensor as it is read.
+
+        Args:
+            advance: It gets a number of bytes, as for a progress bar.
+
+        Returns:
+            New weights. These stay as they are.
+        """
 
         def report(tensor: Tensor) -> Tensor:
             def load() -> np.ndarray:
                 advance(tensor.nbytes)
                 return tensor.load()
 
-            return dataclasses.replace(tensor, load=load)
+            return dataclasses.replace(tensor, load=load, region=None)
 
         return dataclasses.replace(self, tensors={k: report(t) for k, t in self.tensors.items()})
 

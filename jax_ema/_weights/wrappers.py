@@ -16,6 +16,7 @@ CERTAIN = (
     "_fpw_module",
     "_forward_module",
 )
+_CERTAIN_SET = frozenset(CERTAIN)
 # DDP's and Opacus's segments, which can also be real children.
 DOUBTFUL = ("module", "_module")
 _BESIDE_THE_WRAPPED = "n_averaged"  # AveragedModel keeps this outside its `module`.
@@ -36,8 +37,14 @@ def strip_prefixes(
 
     Args:
         state_dict: Any mapping from names.
-        like: The model's own names, as a state dict or a list. It settles whether a `module` is
-            a wrapper or a real child.
+        like: The model's own names, as a state dict or a list. It settles whether a `module` is a
+            wrapper or a real child.
+
+    Returns:
+        A dict with the same values.
+
+    Raises:
+        CheckpointError: Two names would become one.
     """
     return {new: state_dict[old] for old, new in unwrap(state_dict, checked_names(like)).items()}
 
@@ -46,27 +53,40 @@ def unwrap(names: Collection[str], like: Iterable[str] | None = None) -> dict[st
     """Each name's clean spelling."""
     if not may_be_wrapped(names):
         return dict(zip(names, names, strict=True))
-    parts = {name: _segments(name) for name in names}
-    own = {_segments(name) for name in like or ()}
-    lead = _common_wrappers([p for name, p in parts.items() if name != _BESIDE_THE_WRAPPED])
-
-    def stripped(count: int) -> dict[str, tuple[str, ...]]:
-        return {name: p[min(count, len(p) - 1) :] for name, p in parts.items()}
-
-    options = map(stripped, range(lead, -1 if own else lead - 1, -1))
-    clean = max(options, key=lambda option: sum(p in own for p in option.values()))
+    own = set(map(_segments, like or ()))
+    clean = _without_leading({name: _segments(name) for name in names}, own)
     clean = _matched(clean, own) if own else _without_opacus(clean)
-
-    result = {name: ".".join(p) for name, p in clean.items()}
-    if len(set(result.values())) < len(result):
-        groups = collections.defaultdict(list)
-        for old, new in result.items():
-            groups[new].append(old)
-        raise CheckpointError(
-            "Without their wrappers, different weights would share a name. Keep one of each."
-            + listing("names", (f"{' and '.join(g)} -> {n}" for n, g in groups.items() if g[1:]))
-        )
+    result = {name: ".".join(parts) for name, parts in clean.items()}
+    _require_distinct(result)
     return result
+
+
+def _without_leading(
+    names: dict[str, tuple[str, ...]], own: set[tuple[str, ...]]
+) -> dict[str, tuple[str, ...]]:
+    """Less the wrappers that all names begin with, or as many of those as fit the model's own."""
+    most = _common_wrappers([parts for name, parts in names.items() if name != _BESIDE_THE_WRAPPED])
+
+    def strip(count: int) -> dict[str, tuple[str, ...]]:
+        return {name: parts[min(count, len(parts) - 1) :] for name, parts in names.items()}
+
+    if not own:
+        return strip(most)
+    options = map(strip, reversed(range(most + 1)))
+    return max(options, key=lambda option: sum(parts in own for parts in option.values()))
+
+
+def _require_distinct(clean: dict[str, str]) -> None:
+    if len(set(clean.values())) == len(clean):
+        return
+    groups = collections.defaultdict(list)
+    for old, new in clean.items():
+        groups[new].append(old)
+    clashes = (f"{' and '.join(olds)} -> {new}" for new, olds in groups.items() if len(olds) > 1)
+    raise CheckpointError(
+        "Without their wrappers, different weights would share a name. Keep one of each."
+        + listing("names", clashes)
+    )
 
 
 def may_be_wrapped(names: Iterable[str]) -> bool:
@@ -90,7 +110,8 @@ def skeleton(name: str) -> str:
 
 
 def _segments(name: str) -> tuple[str, ...]:
-    return _without(name.split("."), CERTAIN)
+    parts = name.split(".")
+    return tuple(parts) if _CERTAIN_SET.isdisjoint(parts) else _without(parts, CERTAIN)
 
 
 def _without(parts: list[str], wrappers: tuple[str, ...]) -> tuple[str, ...]:
@@ -121,6 +142,8 @@ def _matched(
     names: dict[str, tuple[str, ...]], own: set[tuple[str, ...]]
 ) -> dict[str, tuple[str, ...]]:
     """Gives each stray name the one unclaimed name of the model that has only wrappers less."""
+    if own.issuperset(names.values()):
+        return names
     free = collections.defaultdict(list)
     for parts in own - set(names.values()):
         free[_without(list(parts), DOUBTFUL)].append(parts)

@@ -2,6 +2,8 @@
 
 import base64
 import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -11,12 +13,30 @@ EXACT_UP_TO = 4096  # A run this short has a knot at every step.
 _COPY = 50.0  # -log(decay) for a decay of 0. Infinity would spoil every later difference.
 
 
+@dataclasses.dataclass(frozen=True, order=True)
+class Break:
+    """A point up to which an average's history is unknown: it was set, or had another decay."""
+
+    name: str
+    count: int  # Of the first snapshot after it.
+
+
 @dataclasses.dataclass(frozen=True)
 class Profile:
-    """Linear between its knots, which run from step 0 (the initial weights) to the count."""
+    """Linear between its knots, which run from step 0 (the initial weights) to the count.
+
+    `unknown` has the share that dates from before a break. The knots only assume that part.
+    """
 
     steps: np.ndarray
     shares: np.ndarray
+    unknown: Mapping[Break, float] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of_weights(cls, count: int) -> "Profile":
+        """The trained weights at one count."""
+        steps = np.unique([0, max(count - 1, 0), count])
+        return cls(steps, (steps == count).astype(float))
 
     @property
     def count(self) -> int:
@@ -41,6 +61,26 @@ class Profile:
         if not (rising and np.isfinite(shares).all() and shares[-1] == 1):
             raise ValueError("a profile is malformed")
         return cls(steps, shares)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pace:
+    """How fast the weights wander: the variance that a step adds, over their mean square.
+
+    Each of `rates` holds up to its entry in `counts`, and the last from there on.
+    """
+
+    counts: Sequence[int]
+    rates: Sequence[float]
+
+    @classmethod
+    def assume(cls, count: int) -> "Pace":
+        """An even one, at which the weights go as far as they are large in so many steps."""
+        return cls([count], [1 / max(count, 1)])
+
+    def at(self, steps: np.ndarray) -> np.ndarray:
+        stretch = np.searchsorted(self.counts, steps, side="right")
+        return np.take(self.rates, stretch, mode="clip")
 
 
 class History:
@@ -78,16 +118,25 @@ class History:
             return float(min(count, self.start) > 0)
         return float(-np.expm1(acted[before] - acted[-1]))
 
+    def find_kept_share(self, before: int, count: int) -> float:
+        """The share that the average at one count still has in the average at a later one."""
+        return float(self._list_shares(np.array([before]), count)[0])
+
+    def _find_removed_share(self, total: float) -> float:
+        """The starting copy's share, which debiasing takes away."""
+        return float(np.exp(-total)) if self.debias and total > 0 else 0.0
+
+    def _list_shares(self, steps: np.ndarray, count: int) -> np.ndarray:
+        forgotten = self._up_to(count)
+        removed = self._find_removed_share(forgotten[-1])
+        kept = (np.exp(forgotten[self._applied(steps)] - forgotten[-1]) - removed) / (1 - removed)
+        return np.where(steps < min(self.start, count), 0, np.clip(kept, 0, 1))
+
     def profile(self, count: int) -> Profile:
         forgotten = self._up_to(count)
         total = forgotten[-1]
-        # The starting copy's share, which debiasing takes away.
-        removed = np.exp(-total) if self.debias and total > 0 else 0.0
-
-        def shares(steps: np.ndarray) -> np.ndarray:
-            kept = (np.exp(forgotten[self._applied(steps)] - total) - removed) / (1 - removed)
-            return np.where(steps < min(self.start, count), 0, np.clip(kept, 0, 1))
-
+        removed = self._find_removed_share(total)
+        shares = functools.partial(self._list_shares, count=count)
         steps = np.arange(count + 1) if count <= EXACT_UP_TO else np.zeros(0, int)
         if not len(steps):
             levels = removed + (1 - removed) * np.append(

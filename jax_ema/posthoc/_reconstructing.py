@@ -8,22 +8,24 @@ from typing import Any
 import numpy as np
 
 from jax_ema import pytorch, schedules
+from jax_ema._convert import loading
 from jax_ema._core import readers
 from jax_ema._core.decay import Decay, as_schedule, whole
 from jax_ema._errors import CheckpointError, warn
-from jax_ema._orbax import averages
-from jax_ema._orbax.reading import adopt
-from jax_ema._weights import dtypes, sums
-from jax_ema._weights.tensors import cast_lazily
-from jax_ema._weights.weights import Weights
+from jax_ema._index import nesting
+from jax_ema._orbax.stored import as_leaf
+from jax_ema._weights.weights import Weights, as_weights
 from jax_ema.posthoc import _solver
+from jax_ema.posthoc._mixing import Mixture
+from jax_ema.posthoc._opening import read
 from jax_ema.posthoc._profiles import History, Profile
-from jax_ema.posthoc._runs import Run, read
+from jax_ema.posthoc._runs import Run
 from jax_ema.posthoc._solver import Fit
 
 Folder = str | os.PathLike[str] | Run
 Target = Decay | str
 POOR_FIT = 0.25
+_TELLING_SHARE = 0.01
 
 
 class Width(float):
@@ -31,7 +33,19 @@ class Width(float):
 
 
 def fit(folder: Folder, decay: Target, *, count: int | None = None) -> Fit:
-    """How well the snapshots give a target, without reading weights. See `reconstruct`."""
+    """How well the snapshots give a target, without reading weights. See `reconstruct`.
+
+    Args:
+        folder: As in `reconstruct`.
+        decay: One target, as in `reconstruct`.
+        count: As in `reconstruct`.
+
+    Returns:
+        The shares, and the expected error.
+
+    Raises:
+        CheckpointError: The folder cannot be opened as one run, or `count` is past its end.
+    """
     return fits(as_run(folder), [decay], count)[0]
 
 
@@ -45,12 +59,19 @@ def reconstruct(
     """What `ema(decay)` would hold after `count` calls. Warns if the snapshots cannot give that.
 
     Args:
-        folder: A folder of snapshots, or the result of `read`.
-        decay: A number, any schedule, a stored average's name, or a sweep's `best`. A list or dict
-            of those gives a list or dict of averages, in one pass over the files.
+        folder: A folder of snapshots or checkpoints, or the result of `read`.
+        decay: A number, any schedule, or a stored average's name. For a width, such as a sweep's
+            `best`, pass `schedules.power(sigma_rel=width)`. A list or dict of those gives a list or
+            dict of averages, in one pass over the files.
         like: The weights, as in `ema_params`. Without it the result is nested dicts or, from
-            PyTorch's snapshots, a state dict.
+            PyTorch's files, a state dict.
         count: By default the last snapshot's.
+
+    Returns:
+        The average, or a list or dict of averages.
+
+    Raises:
+        CheckpointError: The folder cannot be opened as one run, or `count` is past its end.
     """
     run = as_run(folder)
     if isinstance(decay, Mapping):
@@ -59,21 +80,37 @@ def reconstruct(
         )
     if not isinstance(decay, list | tuple):
         return reconstruct(run, [decay], like=like, count=count)[0]  # type: ignore[list-item]
+    _warn_of_widths(decay)
     found = fits(run, decay, count)
-    warn_of_poor(decay, found)
+    warn_of_poor(run, decay, found)
     return list(build(run, found, count, like))
 
 
 def weights(folder: Folder, decay: Target, *, count: int | None = None) -> Weights:
-    """As `reconstruct`, but worked out as each tensor is read, for `jax_ema.write`."""
+    """As `reconstruct`, but worked out as each tensor is read, for `jax_ema.write`.
+
+    Args:
+        folder: As in `reconstruct`.
+        decay: One target, as in `reconstruct`.
+        count: As in `reconstruct`.
+
+    Returns:
+        The average, with its count.
+
+    Raises:
+        CheckpointError: The folder cannot be opened as one run, or `count` is past its end.
+    """
     run = as_run(folder)
+    _warn_of_widths([decay])
     found = fits(run, [decay], count)
-    warn_of_poor([decay], found)
-    sources, (shares,) = _sources(run, found, count)
-    nest = sources[-1]._nest
-    merged = sums.merge(sources, shares)
+    warn_of_poor(run, [decay], found)
+    merged = Mixture.of(run, found, count).add_up_lazily()
     if merged.framework == "jax":
-        merged = dataclasses.replace(merged, _nest=lambda values: averages.unwrap_nnx(nest(values)))
+        nest = merged._origin.nest
+        origin = dataclasses.replace(
+            merged._origin, nest=lambda v: nesting.unbox_nnx_state(nest(v))
+        )
+        merged = dataclasses.replace(merged, _origin=origin)
     return dataclasses.replace(merged, count=count or run.averages[-1][0])
 
 
@@ -89,8 +126,8 @@ def fits(run: Run, targets: Sequence[Target], count: int | None) -> list[Fit]:
     if not targets:
         raise ValueError("Pass at least one decay.")
     wanted = [_profile(run, target, count) for target in targets]
-    # Rounding to nearest is off by about a quarter of epsilon, relative to the value.
-    return _solver.solve([stored.profile for stored in run._stored], wanted, run._epsilon / 4)
+    noise = np.array([stored.noise for stored in run._stored])
+    return _solver.solve([stored.profile for stored in run._stored], wanted, noise, run._pace)
 
 
 def _profile(run: Run, target: Target, count: int) -> Profile:
@@ -111,65 +148,60 @@ def _profile(run: Run, target: Target, count: int) -> Profile:
     return History(schedule).profile(count * (run._scale or 1))
 
 
-def warn_of_poor(targets: Sequence[Target], found: Sequence[Fit]) -> None:
-    poor = [
-        f"{t!r} ({f.error:.0%})" for t, f in zip(targets, found, strict=True) if f.error > POOR_FIT
-    ]
-    if any(type(target) is float and 0 < target < 0.29 for target in targets):
-        warn("A number is a decay here. For a width, pass schedules.power(sigma_rel=...).")
-    if poor:
+def warn_of_poor(run: Run, targets: Sequence[Target], found: Sequence[Fit]) -> None:
+    pairs = list(zip(targets, found, strict=True))
+    if poor := [f"{t!r} ({fit.error:.0%})" for t, fit in pairs if fit.error > POOR_FIT]:
         warn(
             f"The snapshots cannot give {', '.join(poor)}. That is the expected error, as a share "
             "of the average's distance from the trained weights. Choose a wider average or a "
             "snapshot's own count, or save snapshots more often."
         )
+    _warn_of_breaks(run, [fit for target, fit in pairs if not isinstance(target, str)])
 
 
-def _sources(run: Run, found: Sequence[Fit], count: int | None) -> tuple[list[Weights], np.ndarray]:
-    """The stored averages that have a share, and those shares.
+def _warn_of_breaks(run: Run, mixed: Sequence[Fit]) -> None:
+    for cause in sorted({cause for stored in run._stored for cause in stored.profile.unknown}):
+        unknown = np.array([stored.profile.unknown.get(cause, 0) for stored in run._stored])
+        share = max((abs(fit.coefficients @ unknown) for fit in mixed), default=0)
+        if share > _TELLING_SHARE:
+            warn(
+                f"Before count {cause.count}, the average {cause.name!r} had another decay or was "
+                f"set, as by set_ema, adopt or resume. {share:.0%} of the result dates from then, "
+                "and the fit's error allows for any history of that part. A narrower average "
+                "needs less of it."
+            )
 
-    The last is the latest one up to `count`. It gives the integers, and types of at least float32.
-    """
-    shares = np.stack([one.coefficients for one in found])
-    reached = (i for i, stored in enumerate(run._stored) if count is None or stored.count <= count)
-    base = max(reached, default=0)
-    chosen = [*(int(i) for i in np.flatnonzero(shares.any(0)) if i != base), base]
-    *others, last = sources = [run._stored[index].open() for index in chosen]
-    sums.require_one_model(
-        {run._stored[i].path: one for i, one in zip(chosen, sources, strict=True)}
-    )
-    narrow = {
-        k: t for k, t in last.tensors.items() if dtypes.is_float(t.dtype) and t.dtype.itemsize < 4
-    }
-    wide = {name: cast_lazily(name, tensor, np.dtype("float32")) for name, tensor in narrow.items()}
-    return [*others, dataclasses.replace(last, tensors={**last.tensors, **wide})], shares[:, chosen]
+
+def _warn_of_widths(targets: Sequence[Target]) -> None:
+    numbers = (t for t in targets if isinstance(t, float | np.floating) and type(t) is not Width)
+    if any(0 < number < 0.29 for number in numbers):
+        warn("A number is a decay here. For a width, pass schedules.power(sigma_rel=...).")
 
 
 def build(run: Run, found: Sequence[Fit], count: int | None, like: Any) -> Iterator[Any]:
     """Each fit's average, from one pass over the files. Each leaves the host as it is yielded."""
-    sources, shares = _sources(run, found, count)
-    results: list[dict[str, Any]] = [{} for _ in found]
-    for name, tensor in sources[-1].tensors.items():
-        if dtypes.is_inexact(tensor.dtype):
-            arrays = sums.weighted_sums(name, [one.tensors[name] for one in sources], shares)
-        else:
-            arrays = [tensor.load() for _ in found]
-        for result, array in zip(results, arrays, strict=True):
-            result[name] = array
+    mixture = Mixture.of(run, found, count)
+    results = mixture.add_up()
     while results:
-        yield _give_structure(results.pop(0), sources[-1], like)
+        yield _give_structure(results.pop(0), mixture.sources[-1], like, run._has_raw_copies)
 
 
-def _give_structure(values: dict[str, Any], source: Weights, like: Any) -> Any:
+def _give_structure(values: dict[str, Any], source: Weights, like: Any, is_whole: bool) -> Any:
     if source.framework != "jax":
         return values if like is None else pytorch.to_flax(values, like)
+    if like is not None and is_whole:
+        whole = dataclasses.replace(source, tensors=as_weights(values).tensors)
+        return loading.load_into(like, whole, None)
     if like is not None:
-        average = source._nest(values)
-        # Linen's variables, and an Equinox model with its State, hold more than was trained.
-        if isinstance(like, Mapping) and "params" in like and "params" not in average:
-            return type(like)({**like, "params": readers.fill(like["params"], [average], adopt)})  # type: ignore[call-arg]
-        if type(like) is tuple and type(like[-1]).__name__ == "State" and isinstance(average, dict):
-            return readers.fill(like[0], [average], adopt), *like[1:]
-        return readers.fill(like, [average], adopt)
-    moved = {name: averages.on_device(values.pop(name)) for name in list(values)}
-    return averages.unwrap_nnx(source._nest(moved))
+        return _fill_trained_part(like, source._origin.nest(values))
+    moved = {name: loading.put_on_device(values.pop(name)) for name in list(values)}
+    return nesting.unbox_nnx_state(source._origin.nest(moved))
+
+
+def _fill_trained_part(like: Any, average: Any) -> Any:
+    """Linen's variables, and an Equinox model with its State, hold more than was trained."""
+    if isinstance(like, Mapping) and "params" in like and "params" not in average:
+        return type(like)({**like, "params": readers.fill(like["params"], [average], as_leaf)})  # type: ignore[call-arg]
+    if type(like) is tuple and type(like[-1]).__name__ == "State" and isinstance(average, dict):
+        return readers.fill(like[0], [average], as_leaf), *like[1:]
+    return readers.fill(like, [average], as_leaf)

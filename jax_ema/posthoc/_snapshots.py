@@ -14,10 +14,13 @@ from jax_ema._core import blend, placement
 from jax_ema._core import state as states
 from jax_ema._core.decay import Decay, Schedule, by_name
 from jax_ema._errors import CheckpointError
-from jax_ema._orbax import writing
-from jax_ema._storage import folders, locations
+from jax_ema._formats.orbax import steps
+from jax_ema._orbax import saving
+from jax_ema._storage import addresses
 from jax_ema.posthoc import _records
-from jax_ema.posthoc._profiles import History
+from jax_ema.posthoc._profiles import History, Profile
+
+_NEGLIGIBLE = 1e-9
 
 
 def profiles(sigma_rels: Iterable[float] = (0.05, 0.10)) -> dict[str, Schedule]:
@@ -26,6 +29,15 @@ def profiles(sigma_rels: Iterable[float] = (0.05, 0.10)) -> dict[str, Schedule]:
     >>> from jax_ema import posthoc
     >>> list(posthoc.profiles())
     ['sigma_0.05', 'sigma_0.1']
+
+    Args:
+        sigma_rels: Their widths, as shares of the run.
+
+    Returns:
+        A schedule for each, by name.
+
+    Raises:
+        ValueError: An argument is out of its range.
     """
     return {f"sigma_{float(width)}": schedules.power(sigma_rel=width) for width in sigma_rels}
 
@@ -38,7 +50,7 @@ class Snapshots:
 
     Args:
         folder: A folder for these snapshots alone.
-        decays: What `ema` was given.
+        decays: What `ema` was given. Of a dict, any part: only those averages are stored.
         dtype: The stored type. float16 can raise the error more than a hundredfold.
     """
 
@@ -51,12 +63,12 @@ class Snapshots:
     ) -> None:
         if not jnp.issubdtype(dtype, jnp.floating):
             raise ValueError(f"dtype must be a floating type, not {dtype!r}.")
-        self._folder, self._dtype = locations.absolute(folder), jnp.dtype(dtype)
-        writing.require_reachable(self._folder)
+        self._folder, self._dtype = addresses.absolute(folder), jnp.dtype(dtype)
+        saving.require_reachable(self._folder)
         self._schedules = by_name(decays)
         self._histories: dict[tuple[Any, ...], History] = {}
         self._records = {
-            n: _records.read(path)[0] for n, path in folders.steps(self._folder).items()
+            n: _records.read(path)[0] for n, path in steps.list_finished(self._folder).items()
         }
         self._pending: Callable[[], None] | None = None
 
@@ -73,44 +85,33 @@ class Snapshots:
             pending()
 
     def save(self, state: Any) -> None:
-        """Starts saving the averages in `state`, which may be donated as soon as this returns."""
-        found = states.find(state)
-        if states.names_in(found) != sorted(self._schedules):
-            raise CheckpointError(
-                f"The state has the averages {states.names_in(found)}, but Snapshots was given "
-                f"{sorted(self._schedules)}. Pass it the decays that ema was given."
-            )
-        for name in self._schedules:
-            states.choose(state, name)  # Refuses two states over the same weights.
-        clocks = {
-            tuple(states.scalar(f[k]) for k in ("count", *states.SETTINGS)) for f in found.values()
-        }
-        if len(clocks) > 1:
-            raise CheckpointError(
-                "These states differ in their count or settings. Save each apart."
-            )
-        ((count, *settings),) = clocks
-        histories = {
-            name: self._history(name, settings, count, found.values()) for name in self._schedules
-        }
+        """Starts saving the averages in `state`, which may be donated as soon as this returns.
 
-        parts = [fields[states.AVERAGES] for fields in found.values()]
-        floats = [x for x in jax.tree.leaves(parts) if jnp.issubdtype(x.dtype, jnp.floating)]
-        epsilon = max(float(jnp.finfo(d).eps) for d in (self._dtype, *(x.dtype for x in floats)))
+        Args:
+            state: Any pytree that holds the averages, as in `ema_params`.
+
+        Raises:
+            CheckpointError: The state was not kept with these decays, or the last save failed.
+        """
+        found = self._find_states(state)
+        count, *settings = _read_clock(found)
+        histories = {name: self._history(name, settings, count, found) for name in self._schedules}
+        profiles = {name: history.profile(count).encode() for name, history in histories.items()}
+        parts = [
+            {name: tree for name, tree in fields[states.AVERAGES].items() if name in histories}
+            for fields in found
+        ]
+        epsilon, fingerprint = self._describe_floats(parts)
         parts = jax.tree.map(self._cast, parts)
         self.wait()
-        record = _records.Record(
-            count,
-            {name: history.profile(count).encode() for name, history in histories.items()},
-            epsilon,
-            sum(map(int, map(_checksum, floats))),
-            max((old.serial for old in self._records.values()), default=0) + 1,
-        )
+        serial = max((old.serial for old in self._records.values()), default=0) + 1
+        unknown = self._find_unknown_shares(found, histories, count)
+        record = _records.Record(count, profiles, epsilon, fingerprint, serial, unknown)
         if self._records.get(count) == record and count in _records.current(self._records):
             return  # The run repeats itself exactly, so the snapshots after this one still hold.
         tree = {"parts": [{states.AVERAGES: part} for part in parts]}
-        finish = writing.begin_save(
-            self._folder / str(count), tree, overwrite=True, record=record.encode()
+        finish = saving.begin_save(
+            self._folder / str(count), tree, overwrite=True, metadata=record.encode()
         )
 
         def commit() -> None:
@@ -119,13 +120,56 @@ class Snapshots:
 
         self._pending = commit
 
+    def _find_states(self, state: Any) -> list[Mapping[str, Any]]:
+        found = states.find(state)
+        if not self._schedules.keys() <= set(states.names_in(found)):
+            raise CheckpointError(
+                f"The state has the averages {states.names_in(found)}, but Snapshots was given "
+                f"{sorted(self._schedules)}. Pass it the decays that ema was given."
+            )
+        for name in self._schedules:
+            states.choose(state, name)  # Refuses two states over the same weights.
+        return [
+            own for own in found.values() if self._schedules.keys() & own[states.AVERAGES].keys()
+        ]
+
+    def _find_unknown_shares(
+        self, found: list[Mapping[str, Any]], histories: Mapping[str, History], count: int
+    ) -> dict[str, float]:
+        """For each average that was set or had another rule, the share from before that."""
+        shares = {
+            name: max(states.find_set_share(found, name), self._find_stale_share(name, own, count))
+            for name, own in histories.items()
+        }
+        return {name: share for name, share in shares.items() if share > _NEGLIGIBLE}
+
+    def _find_stale_share(self, name: str, history: History, count: int) -> float:
+        """The share of an average that the snapshots before show to have had another rule."""
+        earlier = (self._records[n] for n in reversed(_records.current(self._records)) if n < count)
+        before = next((record for record in earlier if name in record.profiles), None)
+        if before is None:
+            return 0.0
+        stored = Profile.decode(before.profiles[name])
+        if not _records.continues(stored, history.profile(before.count)):
+            return 1.0  # The rule changed at some call since then.
+        return before.unknown.get(name, 0) * history.find_kept_share(before.count, count)
+
+    def _describe_floats(self, parts: Any) -> tuple[float, int]:
+        """The epsilon of the narrowest type that they pass through, and their checksum."""
+        floats = [x for x in jax.tree.leaves(parts) if jnp.issubdtype(x.dtype, jnp.floating)]
+        epsilon = max(float(jnp.finfo(d).eps) for d in (self._dtype, *(x.dtype for x in floats)))
+        return epsilon, sum(map(int, map(_checksum, floats)))
+
     def _history(self, name: str, settings: list[Any], count: int, parts: Iterable[Any]) -> History:
-        schedule = self._schedules[name]
-        history = self._histories.setdefault((name, *settings), History(schedule, *settings))
+        schedule, (every, start, debias) = self._schedules[name], settings
+        parts = [part for part in parts if name in part[states.AVERAGES]]
+        debias = debias and states.scalar(parts[0]["filled"][name]) < 1  # Setting it ends that.
+        new = History(schedule, every, start, debias)
+        history = self._histories.setdefault((name, every, start, debias), new)
         expected = history.last_rate(count)
         # A decay that passed through float32 is known only to that precision.
         slack = 0 if schedule._gamma is not None else 1.2e-7 * history.every
-        for fields in (part for part in parts if name in part[states.AVERAGES]):
+        for fields in parts:
             rate = states.scalar(fields["last_rate"][name])
             if not math.isclose(rate, expected, rel_tol=1e-3, abs_tol=slack):
                 raise CheckpointError(
@@ -143,6 +187,15 @@ class Snapshots:
         if (jnp.isfinite(cast) != jnp.isfinite(leaf)).any():
             raise CheckpointError(f"A weight overflows {self._dtype}. Keep float32 snapshots.")
         return cast
+
+
+def _read_clock(found: list[Mapping[str, Any]]) -> tuple[Any, ...]:
+    """The count and the settings, which all the states must share."""
+    keys = ("count", *states.SETTINGS)
+    clocks = {tuple(states.scalar(fields[key]) for key in keys) for fields in found}
+    if len(clocks) > 1:
+        raise CheckpointError("These states differ in their count or settings. Save each apart.")
+    return clocks.pop()
 
 
 @jax.jit

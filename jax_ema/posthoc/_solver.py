@@ -6,12 +6,16 @@ profile itself, which treats the weights at different steps as independent.
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from jax_ema.posthoc._profiles import EXACT_UP_TO, Profile
+from jax_ema.posthoc._profiles import EXACT_UP_TO, Pace, Profile
+
+_NEGLIGIBLE = 1e-3  # Of the error.
+_LEAST_NOISE = 1e-12  # It keeps the system regular where two profiles are the same.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,38 +38,78 @@ class Fit:
     fitted: np.ndarray = dataclasses.field(repr=False)
 
 
-def solve(stored: Sequence[Profile], targets: Sequence[Profile], noise: float) -> list[Fit]:
-    """`noise` is the stored weights' relative rounding error, which large coefficients magnify."""
+def solve(
+    stored: Sequence[Profile], targets: Sequence[Profile], noise: np.ndarray, pace: Pace
+) -> list[Fit]:
+    """`noise` is each stored average's relative rounding error, which large shares magnify."""
     steps, widths = _grid(stored, targets)
-    basis = np.stack([profile.at(steps) for profile in stored], axis=1)
-    wanted = np.stack([profile.at(steps) for profile in targets], axis=1)
-    scale = np.sqrt(widths / widths.sum())[:, None]
+    widths = widths * pace.at(steps)
+    breaks = sorted({cause for profile in stored for cause in profile.unknown})
+    scale = np.sqrt([*widths, *(widths[steps < cause.count].sum() for cause in breaks)])
 
-    # The last coefficient is 1 less the others. Least squares by SVD: the columns are nearly alike.
-    free = len(stored) - 1
-    system = np.vstack(
-        [(basis[:, :-1] - basis[:, -1:]) * scale, noise * np.eye(free), np.full((1, free), noise)]
-    )
-    goal = np.vstack(
-        [
-            (wanted - basis[:, -1:]) * scale,
-            np.zeros((free, len(targets))),
-            np.full((1, len(targets)), noise),
-        ]
-    )
-    solved = np.linalg.lstsq(system, goal)[0]
+    def lay_out(profile: Profile) -> np.ndarray:
+        """The distance between two of these is the expected one between their averages.
+
+        An unknown history may differ from the assumed one at every step up to its break.
+        """
+        unknown = [profile.unknown.get(cause, 0) for cause in breaks]
+        return np.concatenate([profile.at(steps), unknown]) * scale
+
+    basis, wanted = (np.stack(list(map(lay_out, group)), axis=1) for group in (stored, targets))
+    curves = np.stack([profile.at(steps) for profile in stored], axis=1)
+
+    spreads = [_measure_spread(target, steps, widths, pace) for target in targets]
+    # The nearest in time come first, so that a narrow average needs only a few files.
+    order = np.argsort([abs(profile.count - targets[0].count) for profile in stored], stable=True)
+    mixes = _mix(basis[:, order], wanted, noise[order])[:, np.argsort(order)]
 
     fits = []
-    for target, curve, shares in zip(targets, wanted.T, solved.T, strict=True):
-        shares = np.append(shares, 1 - shares.sum())
-        gaps = np.abs(basis - curve[:, None]).max(axis=0)
+    for target, goal, shares, spread in zip(targets, wanted.T, mixes, spreads, strict=True):
+        curve = target.at(steps)
+        gaps = np.abs(curves - curve[:, None]).max(axis=0)
         if gaps.min() < 1e-9:  # A stored average is returned as it is.
-            shares = (np.arange(len(stored)) == gaps.argmin()).astype(float)
-        fitted = basis @ shares
-        spread = max(float(widths @ (curve - (steps >= target.count)) ** 2), 1.0)
-        error = float(np.sqrt(widths @ (fitted - curve) ** 2 / spread))
-        fits.append(Fit(shares, error, steps, curve, fitted))
+            shares, rounding = (np.arange(len(stored)) == gaps.argmin()).astype(float), 0.0
+        else:
+            shares = _drop_negligible(shares, basis - goal[:, None], spread)
+            rounding = float(np.linalg.norm(shares * noise))
+        error = math.hypot(np.linalg.norm(basis @ shares - goal), rounding) / spread
+        fits.append(Fit(shares, error, steps, curve, curves @ shares))
     return fits
+
+
+def _measure_spread(target: Profile, steps: np.ndarray, widths: np.ndarray, pace: Pace) -> float:
+    """The average's expected distance from the trained weights, or else that of one step."""
+    one_step = float(pace.at(np.array(target.count - 1)))
+    return math.sqrt(max(widths @ (target.at(steps) - (steps >= target.count)) ** 2, one_step))
+
+
+def _mix(basis: np.ndarray, wanted: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """A row of shares that add up to 1 for each target, from as few leading columns as will do.
+
+    The columns are nearly alike, so it solves by QR and not by the normal equations.
+    """
+    free, targets, noise = len(noise) - 1, wanted.shape[1], np.maximum(noise, _LEAST_NOISE)
+    # The first share is 1 less the others.
+    system = [basis[:, 1:] - basis[:, :1], np.diag(noise[1:]), np.full((1, free), noise[0])]
+    goals = [wanted - basis[:, :1], np.zeros((free, targets)), np.full((1, targets), noise[0])]
+    triangle: Any = np.linalg.qr(np.hstack([np.vstack(system), np.vstack(goals)]), mode="r")
+    mixes = np.zeros((targets, free + 1))
+    for shares, goal in zip(mixes, triangle[:, free:].T, strict=True):
+        errors = np.sqrt(np.cumsum(goal[::-1] ** 2))[::-1]  # With 0, 1, ... more columns.
+        used = int(np.argmax(errors <= errors[free] * (1 + _NEGLIGIBLE)))
+        shares[1 : used + 1] = np.linalg.solve(triangle[:used, :used], goal[:used])
+        shares[0] = 1 - shares.sum()
+    return mixes
+
+
+def _drop_negligible(shares: np.ndarray, offsets: np.ndarray, spread: float) -> np.ndarray:
+    """Sets to 0 the shares that together hardly change the error, so their files stay unread."""
+    allowed = _NEGLIGIBLE * max(float(np.linalg.norm(offsets @ shares)), 1e-6 * spread)
+    effects = np.abs(shares) * np.maximum(np.linalg.norm(offsets, axis=0), spread)
+    rising = np.argsort(effects)
+    kept = shares.copy()
+    kept[rising[np.cumsum(effects[rising]) < min(allowed, _NEGLIGIBLE * spread)]] = 0
+    return np.asarray(kept / kept.sum())
 
 
 def _grid(stored: Sequence[Profile], targets: Sequence[Profile]) -> tuple[np.ndarray, np.ndarray]:

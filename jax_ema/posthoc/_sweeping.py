@@ -22,7 +22,8 @@ class Sweep:
     Attributes:
         losses: The loss at each `sigma_rel`.
         fits: How well the snapshots gave each.
-        best: The `sigma_rel` with the lowest loss. `reconstruct` takes it as a width.
+        best: The `sigma_rel` with the lowest loss. Pass it on as
+            `schedules.power(sigma_rel=best)`: once it is a plain float, it reads as a decay.
     """
 
     losses: dict[float, float]
@@ -32,13 +33,17 @@ class Sweep:
     def __str__(self) -> str:
         rows = (
             f"{width:9.4g}  {loss:12.6g}  {self.fits[width].error:9.2%}"
-            + "  best" * (width == self.best)
+            + ("  best" if width == self.best else "")
             for width, loss in self.losses.items()
         )
         return "\n".join(("sigma_rel          loss  fit error", *rows))
 
     def plot(self, path: str | os.PathLike[str]) -> None:
-        """Draws loss against width, and the best profile with its fit. Needs the `plot` extra."""
+        """Draws loss against width, and the best profile with its fit. Needs the `plot` extra.
+
+        Args:
+            path: The image to write, in the format of its suffix.
+        """
         _plotting.draw(self.losses, self.best, self.fits[self.best], path)
 
 
@@ -56,12 +61,20 @@ def sweep(
     """Evaluates power averages of several widths.
 
     Args:
-        folder: As in `reconstruct`, as are `like` and `count`.
+        folder: As in `reconstruct`.
         evaluate: From weights to a loss. Lower is better.
         sigma_rels: The widths.
+        like: As in `reconstruct`.
+        count: As in `reconstruct`.
         per_pass: How many averages to hold in host memory, for each pass over the files.
         batches: Training data, from which each candidate gets its own batch-norm statistics.
         forward: As in `update_bn`.
+
+    Returns:
+        The losses, and the best width.
+
+    Raises:
+        CheckpointError: The folder cannot be opened as one run, or `count` is past its end.
     """
     if batches is not None and like is None:
         raise ValueError("batches needs the model that runs them. Pass it as like=.")
@@ -75,7 +88,7 @@ def sweep(
     widths = sorted(set(map(Width, sigma_rels)))
     targets = [schedules.power(sigma_rel=width) for width in widths]
     fits = _reconstructing.fits(run, targets, count)
-    _reconstructing.warn_of_poor(targets, fits)
+    _reconstructing.warn_of_poor(run, targets, fits)
     values = [
         float(
             evaluate(

@@ -24,6 +24,7 @@ MODELS = {
     "140 leaves": {
         f"{i:02}_{j}": tuple(3 * n // 2 for n in s) for i in range(20) for j, s in enumerate(BLOCK)
     },
+    "252M": {f"{i:02}_{j}": s for i in range(20) for j, s in enumerate(BLOCK)},
     "14 leaves": {f"{i}_{j}": tuple(4 * n for n in s) for i in "ab" for j, s in enumerate(BLOCK)},
     "stacked": {"embed": (50_304, 1024), **{str(j): (12, *s) for j, s in enumerate(BLOCK)}},
     "odd": {
@@ -80,3 +81,28 @@ def compile_step(link, model, axis=None, batch=None, donate=(0, 1), on_host=True
     compiled = jax.jit(step, donate_argnums=donate).lower(*inputs, data).compile()
     size = sum(4 * leaf.size for leaf in params.values()) / (1 if axis is None else 4)
     return compiled, compiled.memory_analysis().temp_size_in_bytes / size
+
+
+def compile_replicated_step(link, kind):
+    """A step with replicated weights and a batch split over four, and its abstract arguments."""
+    mesh = jax.sharding.Mesh(np.array(DEVICES), ("data",), (getattr(jax.sharding.AxisType, kind),))
+    tx = optax.chain(optax.adamw(1e-3), link)
+
+    def abstract(shape, *spec):
+        return jax.ShapeDtypeStruct(shape, "f4", sharding=jax.NamedSharding(mesh, jax.P(*spec)))
+
+    def step(params, state, x):
+        updates, state = tx.update(jax.grad(loss)(params, x), state, params)
+        return optax.apply_updates(params, updates), state
+
+    params = {name: abstract(shape) for name, shape in MODELS["80 leaves"].items()}
+    # Zeros that owe nothing to an argument have no sharding of their own.
+    everywhere = jax.tree.map(
+        lambda x: abstract(x.shape).update(dtype=x.dtype), jax.eval_shape(tx.init, params)
+    )
+    placed = jax.jit(link.init, keep_unused=True).lower(params).compile().output_shardings
+    state = everywhere[0], jax.tree.map(lambda x, s: x.update(sharding=s), everywhere[1], placed)
+    lowered = jax.jit(step, donate_argnums=(0, 1)).lower(
+        params, state, abstract((1024, 1024), "data")
+    )
+    return lowered.compile(), (params, state)

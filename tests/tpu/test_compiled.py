@@ -2,7 +2,7 @@
 
 import re
 
-from compiling import MODELS, compile_step, place  # isort: skip  It sets variables before JAX loads.
+from compiling import MODELS, compile_replicated_step, compile_step, place  # isort: skip  It goes first.
 
 import jax
 import optax
@@ -38,7 +38,8 @@ def test_every_option_sharded(options, offload):
     assert temporary <= (0.15 if offload else 0.02)
 
 
-# In a branch, the updates of the whole model exist at once.
+# In a branch, the updates of the whole model exist at once. That is 1 model, and with offload the
+# leaves in flight come on top: 1.16 was measured.
 @pytest.mark.parametrize(
     ("options", "most"), [({}, 0.02), ({"every": 10}, 1.25), ({"offload": True}, 1.25)], ids=str
 )
@@ -66,6 +67,36 @@ def test_offload_keeps_little_in_flight(model, axis, every):
     assert memory_kinds(compiled) == {"pinned_host"}
     assert not COLLECTIVE.search(compiled.as_text())
     assert temporary <= 0.15
+
+
+def test_offload_of_a_smaller_model():
+    """0.16 was measured: about 25 MB on each device does not shrink with the model."""
+    _, temporary = compile_step(jax_ema.ema(offload=True), "252M", axis=0)
+    print(f"{temporary:.3f}")
+    assert temporary <= 0.17
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("options", OPTIONS[:4], ids="-".join)
+def test_each_replica_keeps_a_quarter_and_communicates_no_more(kind, options):
+    def list_collectives(compiled):
+        return sorted(re.findall(rf" ({COLLECTIVE.pattern})[\w-]*\(", compiled.as_text()))
+
+    alone, _ = compile_replicated_step(optax.identity(), kind)
+    whole, _ = compile_replicated_step(jax_ema.ema(**options), kind)
+    split, inputs = compile_replicated_step(jax_ema.ema(**options, shard_over="data"), kind)
+    added = (
+        split.memory_analysis().argument_size_in_bytes
+        - alone.memory_analysis().argument_size_in_bytes
+    )
+    models = added / sum(4 * leaf.size for leaf in inputs[0].values())
+    print(f"{models:.3f}")
+    assert models <= 0.26
+    assert list_collectives(split) == list_collectives(whole) != []
+    for before, after in zip(
+        jax.tree.leaves(inputs), jax.tree.leaves(split.output_shardings), strict=True
+    ):
+        assert after.is_equivalent_to(before.sharding, before.ndim)
 
 
 @pytest.mark.parametrize(("batch", "extra"), [(256, 0.25), (1024, 0.5), (4096, 0.25)])

@@ -11,11 +11,13 @@ import peft
 import pytest
 import torch
 from ema_pytorch import PostHocEMA
-from test_folders import llama, unet
+from hub_models import llama, unet
+from safetensors.torch import load_file
 from torch import nn
 
 from jax_ema import _cli
-from jax_ema._layouts.families import FAMILIES, JAX_FAMILIES
+from jax_ema._index.claims import Ground
+from jax_ema._layouts.table import LAYOUTS
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -33,6 +35,28 @@ x = numpy.arange(12, dtype="f4").reshape(3, 4)
 
 def blocks(page):
     return re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def list_checkpoints(weights):
+    """Of a run in which every weight rises by 0.001 a step, with an average of decay 0.9999."""
+    lags = {n: 0.9999 * (1 - 0.9999**n) / (1 - 0.9999) for n in range(200, 1601, 200)}
+    return [
+        {
+            "model": {name: w + 0.001 * n for name, w in weights.items()},
+            "ema": {name: w + 0.001 * (n - lag) for name, w in weights.items()},
+        }
+        for n, lag in lags.items()
+    ]
+
+
+def run_page(page):
+    names = {"__name__": "page"}
+    for language, code in blocks(page):
+        if language == "python":
+            exec(compile(code, str(page), "exec"), names)
+        for line in re.findall(r"^jax-ema (.*)", code, re.MULTILINE):
+            assert not _cli.app(shlex.split(line), standalone_mode=False)
+    return names
 
 
 @pytest.fixture
@@ -53,6 +77,10 @@ def readers_files(tmp_path, monkeypatch):
         module[f"model_ema.diffusion_model{name.replace('.', '')}"] = tensor
     torch.save({"state_dict": module}, "last.ckpt")
 
+    Path("results").mkdir()
+    for step, copies in enumerate(list_checkpoints(weights), 1):
+        torch.save(copies, f"results/{200 * step:07}.pt")
+
     saving = {"checkpoint_every_num_steps": 5, "checkpoint_folder": "pytorch_snapshots"}
     average = PostHocEMA(model, sigma_rels=(0.05, 0.1), update_every=1, **saving)
     for _ in range(40):
@@ -72,12 +100,19 @@ def readers_files(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_the_code_on_a_page_runs(page, readers_files):
-    names = {"__name__": "page"}
-    for language, code in blocks(page):
-        if language == "python":
-            exec(compile(code, str(page), "exec"), names)
-        for line in re.findall(r"^jax-ema (.*)", code, re.MULTILINE):
-            assert not _cli.app(shlex.split(line), standalone_mode=False)
+    run_page(page)
+
+
+def test_the_merging_recipes_give_their_formulas(readers_files):
+    names = run_page(ROOT / "docs/merging.md")
+    last = torch.load("results/0001600.pt")["model"]["head.bias"]
+    torch.testing.assert_close(load_file("lawa.safetensors")["head.bias"], last - 0.3)
+    decayed = sum(0.2 * (1 - (stretch / 5) ** 0.5) for stretch in range(1, 5))
+    torch.testing.assert_close(load_file("wsm.safetensors")["head.bias"], last - 0.8 + decayed)
+    average = 1
+    for t in range(1, 21):
+        average += (10 + t) ** -0.5 * (0.9**t - average)
+    assert names["bema"]["w"][0] == pytest.approx(average + 30**-0.2 * (0.9**20 - 1), abs=1e-6)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -90,6 +125,11 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in headings
 
 
-def test_every_family_is_listed():
+def test_every_layout_is_listed():
     text = (ROOT / "docs/layouts.md").read_text()
-    assert [name for name in FAMILIES | JAX_FAMILIES if f"`{name}`" not in text] == []
+    assert [name for name in LAYOUTS if f"`{name}`" not in text] == []
+
+
+def test_the_order_of_evidence_is_the_codes():
+    section = (ROOT / "docs/layouts.md").read_text().split("| Ground |")[1].split("\n\n")[0]
+    assert re.findall(r"^\| (.*?) \|", section, re.MULTILINE) == [ground.value for ground in Ground]

@@ -1,0 +1,106 @@
+"""Makes a plan fit a state dict, or says why it does not."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+
+from jax_ema._convert import plan as plans
+from jax_ema._convert.mismatches import Mismatch
+from jax_ema._convert.models import Model
+from jax_ema._convert.plan import Plan
+from jax_ema._convert.rules import Lora, Rule, Within, of_type
+from jax_ema._errors import CheckpointError, listing, warn
+from jax_ema._weights import adapters, wrappers
+from jax_ema._weights.tensors import Tensor
+from jax_ema._weights.weights import Weights
+
+_ADVICE = (
+    "pytorch.find_rules(torch_model, flax_model, *inputs) writes the rules. Or pass your own as "
+    "rules=: rename, ignore, within, tie, split, fuse, stack, zeros, kind or linen_rules."
+)
+_RENAMED = (
+    "transformers 5 renames some keys as it loads, so rules fit either a model's state_dict() or "
+    "its files. Pass the one that they were written for: pytorch.read(folder).weights(), or "
+    "from_pretrained(folder).state_dict()."
+)
+_LORA = "For nnx.LoRA, add the rule lora(scale), where the scale is PEFT's lora_alpha / r."
+
+
+def fit(
+    model: Model, rules: Iterable[Rule], weights: Weights, unused_allowed: bool = False
+) -> tuple[Plan, Mapping[str, Tensor]]:
+    """The plan for the names as they are or, failing that, without their wrappers."""
+    given: list[Rule] = [rules] if isinstance(rules, Rule) else list(rules)
+    is_lora = _has_lora(model) and adapters.is_adapter(weights.tensors)
+    if is_lora and weights.adapter and not of_type(given, Lora):
+        given += _read_scales(weights)
+    plan, torch = _plan_for_names(model, given, weights.tensors)
+    if is_lora and of_type(given, Lora):
+        plan = _leave_base(plan, torch)
+    mismatch = Mismatch.of(plan, torch)
+    if mismatch.missing or mismatch.reshaped or (mismatch.unused and not unused_allowed):
+        raise _explain(mismatch, plan, given, is_lora)
+    warn_of_idle_rules(plan)
+    return plan, torch
+
+
+def _has_lora(model: Model) -> bool:
+    return any(place[-1:] == ("lora_a",) for place in model.leaves)
+
+
+def _plan_for_names(
+    model: Model, given: list[Rule], torch: Mapping[str, Tensor]
+) -> tuple[Plan, Mapping[str, Tensor]]:
+    plan = plans.make(model, given, torch)
+    if set(plan.shapes) <= set(torch) and not plan.unused:
+        return plan, torch
+    clean = wrappers.strip_prefixes(torch, like=plan.shapes)
+    if _has_unwanted_peft_prefix(clean, plan) and not of_type(given, Within):
+        clean = {name.removeprefix(adapters.PEFT_PREFIX): t for name, t in clean.items()}
+    return (plan, torch) if list(clean) == list(torch) else (plans.make(model, given, clean), clean)
+
+
+def _has_unwanted_peft_prefix(names: Iterable[str], plan: Plan) -> bool:
+    is_wanted = any(name.startswith(adapters.PEFT_PREFIX) for name in plan.shapes)
+    return not is_wanted and all(name.startswith(adapters.PEFT_PREFIX) for name in names)
+
+
+def _explain(mismatch: Mismatch, plan: Plan, given: list[Rule], is_lora: bool) -> CheckpointError:
+    hints = []
+    if is_lora and not of_type(given, Lora):
+        hints.append(_LORA)
+    if given and mismatch.missing and mismatch.unused:
+        hints.append(_RENAMED)
+    return CheckpointError(
+        f"The state dict and the model do not match.{mismatch}"
+        + listing("rules that match nothing", plan.idle[:4])
+        + "".join(f"\n{line}" for line in (*hints, _ADVICE))
+    )
+
+
+def warn_of_idle_rules(plan: Plan) -> None:
+    if plan.idle:
+        warn(f"These rules match nothing. Correct or remove them.{listing('rules', plan.idle)}")
+
+
+def _read_scales(weights: Weights) -> list[Rule]:
+    scales = {
+        k: f.scale for k, f in adapters.parse(weights.tensors, weights.adapter).layers.items()
+    }
+    if len(set(scales.values())) == 1:
+        return [Lora(scales.popitem()[1], None)]
+    return [Lora(scale, layer) for layer, scale in scales.items()]
+
+
+def _leave_base(plan: Plan, torch: Mapping[str, Tensor]) -> Plan:
+    """An adapter's own file has no frozen weights, so the model keeps those that it has."""
+    if _has_base_weights(torch):
+        return plan
+    steps = [s for s in plan.steps if any(x.name in torch or "lora_" in x.name for x in s.slots)]
+    kept = {slot.name for step in steps for slot in step.slots}
+    shapes = {name: shape for name, shape in plan.shapes.items() if name in kept}
+    return dataclasses.replace(plan, steps=steps, shapes=shapes)
+
+
+def _has_base_weights(torch: Mapping[str, Tensor]) -> bool:
+    adapted = {name.partition("lora_A.")[0] for name in torch if "lora_A." in name}
+    return any(at + leaf in torch for at in adapted for leaf in ("weight", "base_layer.weight"))

@@ -1,0 +1,22 @@
+"""What JAX has no public way to tell. Nothing private is touched before it is asked for."""
+
+import importlib
+from typing import Any
+
+import jax
+
+
+def compiles_for_tpu() -> bool:
+    """Whether this process has loaded the TPU's compiler, as it does to compile without a TPU."""
+    try:
+        client = importlib.import_module("jaxlib.xla_client")
+        return bool(client.pjrt_plugin_loaded("tpu") and client.pjrt_plugin_initialized("tpu"))
+    except (ImportError, AttributeError):  # A real TPU still shows as the default backend.
+        return False
+
+
+def get_mesh() -> Any:
+    """The mesh of `jax.set_mesh`, which may be empty. JAX 0.7 has only a private name for this."""
+    if hasattr(jax.sharding, "get_mesh"):
+        return jax.sharding.get_mesh()
+    return importlib.import_module("jax._src.mesh").get_concrete_mesh()

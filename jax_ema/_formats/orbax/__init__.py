@@ -1,0 +1,1 @@
+"""Orbax's folders, read and replaced without Orbax or JAX."""

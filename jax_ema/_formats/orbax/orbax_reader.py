@@ -1,0 +1,72 @@
+"""Reads an Orbax checkpoint as lazy tensors, straight from its TensorStore.
+
+Orbax's own reader walks the whole tree for every read, and imports JAX.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from jax_ema._formats import msgpack_format, zarr_arrays
+from jax_ema._formats.contents import NO_ORDER, Contents
+from jax_ema._formats.orbax import folders, tree_index
+from jax_ema._storage import addresses, hub, limits
+from jax_ema._storage.spans import Span
+from jax_ema._weights.tensors import Tensor
+
+_PLACEHOLDER = "PLACEHOLDER://"
+
+
+def read(path: Path) -> Contents:
+    """With several items, the top level is their names."""
+    is_hub = addresses.scheme(path) == "hf"
+    items = folders.items(Path(hub.download(path)) if is_hub else addresses.absolute(path))
+    trees = {name: _read_tree(items.folder(name), items.path) for name in items.trees}
+    root = trees if len(trees) > 1 else trees[items.trees[0]]
+    return Contents(
+        root, items.path, "Orbax", "jax", NO_ORDER, folders.read_our_metadata(items.root)
+    )
+
+
+def _read_tree(folder: Path, checkpoint: Path) -> Any:
+    witness = folders.find_witness(folder)
+    with zarr_arrays.reading(checkpoint, witness):
+        index, store = tree_index.read(folder), zarr_arrays.open_store(folder)
+        spec = {"driver": index.driver, "fill_missing_data_reads": not index.stores_every_chunk}
+
+        def begin(name: str) -> Callable[[], Tensor]:
+            return zarr_arrays.begin_open(store / f"{name}/", spec, checkpoint, witness)
+
+        if (folder / folders.OLD_TREE_FILE).is_file():  # It has the structure, and may have data.
+            tree = msgpack_format.read(Span.of(folder / folders.OLD_TREE_FILE))
+            return _finish(_begin_placeholders(tree, begin))
+        return _finish(_begin_leaves(index, begin))
+
+
+def _begin_leaves(index: tree_index.TreeIndex, begin: Callable[[str], Any]) -> dict[Any, Any]:
+    is_distinct = len({leaf.name for leaf in index.leaves}) == len(index.leaves)
+    limits.require(is_distinct, "it lost data: two arrays share a dotted name")
+    root: dict[Any, Any] = {}
+    for leaf in index.leaves:
+        node = root
+        for key in leaf.keys[:-1]:
+            node = node.setdefault(key, {})
+        node[leaf.keys[-1]] = begin(leaf.name) if leaf.is_array else None
+    return root
+
+
+def _begin_placeholders(node: Any, begin: Callable[[str], Any]) -> Any:
+    if isinstance(node, dict | list):
+        items = node.items() if isinstance(node, dict) else enumerate(node)
+        return {key: _begin_placeholders(child, begin) for key, child in items}
+    is_placeholder = isinstance(node, str) and node.startswith(_PLACEHOLDER)
+    return begin(node.removeprefix(_PLACEHOLDER)) if is_placeholder else node
+
+
+def _finish(node: Any) -> Any:
+    """Waits for each array, and turns numbered dicts back into lists."""
+    if not isinstance(node, dict):
+        return node() if callable(node) else node
+    if node and node.keys() == set(range(len(node))):
+        return [_finish(node[index]) for index in range(len(node))]
+    return {str(key): _finish(child) for key, child in node.items()}

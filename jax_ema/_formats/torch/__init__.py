@@ -1,0 +1,1 @@
+"""PyTorch's formats: torch.save, pickles, distributed checkpoints and DeepSpeed's ZeRO."""

@@ -1,0 +1,1 @@
+"""What is known of optimizers and learning-rate schedulers, in PyTorch and in Optax."""

@@ -1,0 +1,150 @@
+"""Saves with Orbax so that a failure never costs the checkpoint that was there."""
+
+import collections
+import contextlib
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from orbax.checkpoint import v1 as ocp
+
+from jax_ema._core import paths, placement
+from jax_ema._errors import CheckpointError, listing
+from jax_ema._formats.orbax import plain_paths, swapping
+from jax_ema._orbax import streaming
+from jax_ema._storage import addresses, locks
+from jax_ema._weights.tensors import Tensor
+
+_UNCHANGED = "what was there is unchanged"
+
+
+def clashes(stored_paths: Iterable[paths.Path]) -> str:
+    """Lists the leaves that Orbax keeps under one dotted name, each overwriting the other."""
+    groups = collections.defaultdict(list)
+    for path in stored_paths:
+        groups[".".join(path)].append(str(list(path)))
+    lines = (" and ".join(group) for group in groups.values() if len(group) > 1)
+    return listing("Orbax stores these under one name; rename one of each pair", lines)
+
+
+def begin_save(
+    address: addresses.Address,
+    tree: Any,
+    *,
+    overwrite: bool,
+    metadata: dict[str, Any] | None = None,
+) -> Callable[[], None]:
+    """Starts a save in the background, and returns the function that waits for it and commits it.
+
+    The arrays may be donated once this returns. Every process of a distributed run calls both.
+    """
+    path, (tree, _) = addresses.absolute(address), paths.split_nnx(tree)
+    require_reachable(path)
+    _require_plain_path(path)
+    _check(path, tree)
+    tree = jax.tree.map(_array_if_numpy_scalar, tree)
+    if jax.process_count() > 1:
+        tree = jax.tree.map(_host_copy_if_local, tree)
+
+    with contextlib.ExitStack() as stack:
+
+        def prepare() -> int:
+            stack.enter_context(locks.hold(path))
+            swapping.require_replaceable(path, overwrite)
+            swapping.drop_unfinished(path)
+            return swapping.new_token()
+
+        # Orbax's own overwrite deletes first. So write beside the old checkpoint, then swap.
+        with _explain_errors(path, _UNCHANGED):
+            draft = swapping.name_draft(path, _once(path, prepare))
+            is_lazy = any(isinstance(leaf, Tensor) for leaf in jax.tree.leaves(tree))
+            save = streaming.save if is_lazy else ocp.save_async
+            home = draft.parent
+            if jax.process_count() == 1:
+                home = stack.enter_context(plain_paths.reach(home))
+            custom = metadata and {"jax_ema": metadata}
+            pending = save(str(home / draft.name), tree, custom_metadata=custom)
+        held = stack.pop_all()
+
+    def finish() -> None:
+        with held:
+            with _explain_errors(path, _UNCHANGED):
+                if pending is not None:
+                    pending.result()
+                _once(path, lambda: swapping.require_readable(draft))
+            with _explain_errors(path, "the old or the new checkpoint is whole there"):
+                _once(path, lambda: swapping.swap(draft, path))
+
+    return finish
+
+
+def require_reachable(path: Path) -> None:
+    if addresses.scheme(path) not in ("", "gs"):
+        raise CheckpointError(
+            f"Orbax saves and restores only on a disk or at gs://, so it cannot use {path}. Use a "
+            "local folder and copy it, or write a .safetensors file, which any URL can hold."
+        )
+
+
+def _require_plain_path(path: Path) -> None:
+    """A link leads Orbax past brackets, but a bucket has none, and processes do not share one."""
+    is_linkable = not addresses.is_remote(path) and jax.process_count() == 1
+    if not is_linkable and re.search(r"\[.+\]", str(path.parent)):
+        raise CheckpointError(
+            f"Orbax takes the brackets in {path} for a pattern, and would leave a checkpoint that "
+            "cannot be read. Nothing was written. Choose a folder without [ and ]."
+        )
+
+
+def _array_if_numpy_scalar(leaf: Any) -> Any:
+    """Orbax stores Python's numbers, which `np.float64` is one of, but not NumPy's others."""
+    is_refused = isinstance(leaf, np.generic) and not isinstance(leaf, float | str | bytes)
+    return np.asarray(leaf) if is_refused else leaf
+
+
+def _check(path: Path, tree: Any) -> None:
+    leaves = {paths.spell(key): leaf for key, leaf in jax.tree.leaves_with_path(tree)}
+    if not leaves or () in leaves:
+        raise CheckpointError(f"Cannot save {path}: pass a dict or another tree of arrays.")
+    empty = [paths.show(p) for p, leaf in leaves.items() if 0 in getattr(leaf, "shape", ())]
+    problems = clashes(leaves) + listing("Orbax cannot store empty arrays; leave these out", empty)
+    if problems:
+        raise CheckpointError(f"Cannot save {path}.{problems}")
+
+
+def _host_copy_if_local(leaf: Any) -> Any:
+    """Orbax refuses arrays that live in one process, such as the counters of an eager `init`."""
+    local = isinstance(leaf, jax.Array) and leaf.is_fully_addressable
+    return np.asarray(leaf) if local and not placement.is_key(leaf) else leaf
+
+
+def _once(path: Path, action: Callable[[], int | None]) -> int:
+    """Runs the action in the first process. All get its number, or all raise."""
+    if jax.process_count() == 1:
+        return action() or 0
+    multihost_utils.sync_global_devices("jax_ema")
+    result = -1
+    try:
+        result = action() or 0 if jax.process_index() == 0 else 0
+    finally:
+        result = int(multihost_utils.broadcast_one_to_all(np.int32(result)))
+    if result < 0:
+        raise CheckpointError(f"Saving {path} failed. The first process has the cause.")
+    return result
+
+
+@contextlib.contextmanager
+def _explain_errors(path: Path, outcome: str) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise CheckpointError(
+            f"Saving {path} failed, and {outcome}: {str(error)[:400]}\n"
+            "Check the free space and the permissions, and that every leaf is an array or a number."
+        ) from error

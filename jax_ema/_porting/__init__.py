@@ -1,1 +1,0 @@
-"""Models and runs that move between PyTorch and JAX."""

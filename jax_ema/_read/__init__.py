@@ -1,0 +1,1 @@
+"""`read`: from candidates, through evidence, to one decision on which copy is the average."""

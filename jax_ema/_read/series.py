@@ -1,0 +1,208 @@
+"""The checkpoints that one run has saved into a folder, oldest first."""
+
+import collections
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from jax_ema._errors import CheckpointError, listing, warn
+from jax_ema._formats import folder_format, shards
+from jax_ema._formats.orbax import folders
+from jax_ema._read import values
+from jax_ema._read.checkpoint import Checkpoint
+from jax_ema._read.decide import decide
+from jax_ema._read.evidence import Evidence
+from jax_ema._storage import addresses, hub, spans
+from jax_ema._weights import dtypes, progress
+from jax_ema._weights.tensors import Shape
+
+Series = dict[Path, Checkpoint]
+NAMED_STEP = re.compile(r"(?i)(?<![a-z])(?:steps?|iter(?:ation)?s?|it)[-_=]?(\d+)")
+_NUMBER = re.compile(r"\d+(?:\.\d+(?:e-\d+)?)?")
+_NOT_A_CHECKPOINT = re.compile(r"\..*|.*orbax-checkpoint-tmp.*|tmp-checkpoint-\d+")
+_ONE_RUN = "Move one run's checkpoints into a folder of their own."
+# How much of a run a checkpoint holds. The series that holds the most stands for the run.
+_NOTHING, _WEIGHTS, _AVERAGE, _BOTH = range(4)
+
+
+def open_series(address: addresses.Address, read: Callable[[Path], Checkpoint]) -> Series:
+    """Opens each checkpoint's index. It is empty if the folder has none.
+
+    Files of an optimizer or of another model are passed over. One without a number, such as
+    `last.ckpt`, counts if it stores a later step than the others.
+    """
+    opened, damaged = _open_all(_list_members(address), read)
+    numbered = {path: ckpt for path, ckpt in opened.items() if _NUMBER.search(_stem(path))}
+    chosen = _choose_fullest(numbered or opened)
+    patterns = set(map(_name_pattern, chosen))
+    for path, error in damaged.items():
+        if _name_pattern(path) in patterns:
+            warn(f"{path} is left out of the run. {error}")
+    series = _sort(chosen)
+    rest = {path: ckpt for path, ckpt in opened.items() if path not in numbered}
+    return share_warnings(series | _find_later(series, rest) if numbered and series else series)
+
+
+def share_warnings(series: Series) -> Series:
+    """Makes the checkpoints give a warning that they have in common only once."""
+    said: set[str] = set()
+    for ckpt in series.values():
+        ckpt._said = said
+    return series
+
+
+def find_name_numbers(paths: Sequence[Path]) -> list[int] | None:
+    """Each name's step, or else the one whole number in which the names differ."""
+    named = [NAMED_STEP.search(path.name) for path in paths]
+    if all(named):
+        return [int(match[1]) for match in named if match]
+    numbers = list(map(_list_whole_numbers, paths))
+    if len(set(map(len, numbers))) > 1:
+        return None
+    columns = [list(column) for column in zip(*numbers, strict=True)]
+    varying = columns if len(columns) == 1 else [c for c in columns if len(set(c)) > 1]
+    return varying[0] if len(varying) == 1 else None
+
+
+def narrow_to_params(ckpt: Checkpoint) -> Checkpoint:
+    """In a JAX run that saves nothing but `params` and counters, the model is `params`.
+
+    So its weights have the names that they would have beside an optimizer.
+    """
+    decision = ckpt._decision
+    if not decision.index.is_jax or decision.averages or decision.first_model.full_location:
+        return ckpt
+    floats = [
+        name for name, t in decision.first_model.tensors.items() if dtypes.is_inexact(t.dtype)
+    ]
+    if not floats or not all(name.startswith("params.") for name in floats):
+        return ckpt
+    return Checkpoint(decide(Evidence(decision.index.within("params"), None), decision.like))
+
+
+def has_average(ckpt: Checkpoint) -> bool:
+    """Whether `weights()` would give an average."""
+    return ckpt._decision.usual is None
+
+
+def _list_members(address: addresses.Address) -> list[Path]:
+    """The weight files and the folders. Beside numbered ones, only numbered folders count."""
+    children = _list_children(address)
+    numbered = [child for child in children if _NUMBER.search(_stem(child))]
+    files = [child for child in children if folder_format.WEIGHT_FILE.fullmatch(child.name)]
+    others = (child for child in numbered or children if child not in files)
+    return files + [child for child in others if child.is_dir() or folders.is_msgpack(child)]
+
+
+def _list_children(address: addresses.Address) -> list[Path]:
+    """Less unfinished saves, and the shards that an index stands for."""
+    folder = addresses.resolve(address)
+    with spans.reading(folder), addresses.reaching(folder):
+        folder = hub.pin(folder)
+        children = addresses.list_folder(folder) if addresses.is_folder(folder) else []
+    names = {child.name for child in children}
+    finished = (child for child in children if not _NOT_A_CHECKPOINT.fullmatch(child.name))
+    return [child for child in finished if not shards.find_index(child.name, names)]
+
+
+def _open_all(
+    paths: list[Path], read: Callable[[Path], Checkpoint]
+) -> tuple[Series, dict[Path, CheckpointError]]:
+    opened, damaged = {}, {}
+    for path in progress.track(paths, "Opening checkpoints"):
+        try:
+            opened[path] = narrow_to_params(read(path))
+        except CheckpointError as error:
+            damaged[path] = error
+    reasons = [error for error in damaged.values() if type(error) is CheckpointError]
+    if reasons and not opened:
+        raise reasons[0]
+    return {path: ckpt for path, ckpt in opened.items() if _rank(ckpt)}, damaged
+
+
+def _rank(ckpt: Checkpoint) -> int:
+    decision = ckpt._decision
+    if has_average(ckpt):
+        is_paired = any(average.copies.trained for average in decision.averages.values())
+        return _BOTH if is_paired else _AVERAGE
+    return _NOTHING if decision.usual is None or decision.usual.refusal else _WEIGHTS
+
+
+def _choose_fullest(opened: Series) -> Series:
+    fullest = max(map(_rank, opened.values()), default=_NOTHING)
+    patterns = {_name_pattern(path) for path, ckpt in opened.items() if _rank(ckpt) == fullest}
+    return {path: ckpt for path, ckpt in opened.items() if _name_pattern(path) in patterns}
+
+
+def _sort(chosen: Series) -> Series:
+    """In the run's order, with one checkpoint for each place in it."""
+    places = collections.defaultdict(list)
+    for path, place in zip(chosen, _find_places(chosen), strict=True):
+        places[place].append(path)
+    paths = [_choose_one({p: chosen[p] for p in places[place]}) for place in sorted(places)]
+    return {path: chosen[path] for path in paths}
+
+
+def _find_places(chosen: Series) -> Iterable[tuple[int, ...]]:
+    if numbers := find_name_numbers(list(chosen)):
+        return [(number,) for number in numbers]
+    steps = [(ckpt.step,) for ckpt in chosen.values() if ckpt.step is not None]
+    if len(set(steps)) == len(chosen):
+        return steps
+    if len(set(map(_name_pattern, chosen))) > 1:
+        raise CheckpointError(
+            "Neither the names nor the contents of these checkpoints give their order. If they are "
+            "the parts of one checkpoint, pass the folder above. Otherwise put each one's step in "
+            f"its name, as in step_500.pt.{listing('they are', map(str, chosen))}"
+        )
+    return map(_list_whole_numbers, chosen)
+
+
+def _choose_one(twins: Series) -> Path:
+    """Two files may be halves of one checkpoint, as `model_7.pt` and `ema_7.pt` are."""
+    first, *others = sorted(twins, key=lambda path: -_rank(twins[path]))
+    for other in others:
+        is_half = _rank(twins[other]) < _rank(twins[first])
+        if not is_half and not _are_same(twins[first], twins[other]):
+            raise CheckpointError(
+                f"{first} and {other} have the same number and different weights. {_ONE_RUN}"
+            )
+    return first
+
+
+def _are_same(a: Checkpoint, b: Checkpoint) -> bool:
+    ours, theirs = (
+        [ckpt._decision.first_model, *(x.copies.average for x in ckpt._decision.averages.values())]
+        for ckpt in (a, b)
+    )
+    return len(ours) == len(theirs) and all(
+        values.samples_agree(x.bare, y.bare) for x, y in zip(ours, theirs, strict=True)
+    )
+
+
+def _find_later(series: Series, unnumbered: Series) -> Series:
+    last = next(reversed(series.values()))
+    later = {
+        ckpt.step: (path, ckpt)
+        for path, ckpt in unnumbered.items()
+        if last.step is not None and (ckpt.step or 0) > last.step
+        if _rank(ckpt) == _rank(last) and _list_shapes(ckpt) == _list_shapes(last)
+    }
+    return dict(later[step] for step in sorted(later, key=lambda step: step or 0))
+
+
+def _list_shapes(ckpt: Checkpoint) -> dict[str, Shape]:
+    return {name: tensor.shape for name, tensor in ckpt._decision.first_model.bare.items()}
+
+
+def _stem(path: Path) -> str:
+    match = folder_format.WEIGHT_FILE.fullmatch(path.name)
+    return match[1] if match else path.name
+
+
+def _name_pattern(path: Path) -> str:
+    return _NUMBER.sub("#", path.name)
+
+
+def _list_whole_numbers(path: Path) -> tuple[int, ...]:
+    return tuple(int(text) for text in _NUMBER.findall(_stem(path)) if text.isdecimal())

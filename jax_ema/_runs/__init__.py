@@ -1,0 +1,1 @@
+"""`resume` and `export_run`: whole training runs between PyTorch and JAX."""

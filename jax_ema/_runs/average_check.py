@@ -1,0 +1,49 @@
+"""Holds the decay of the link in tx against the one that the file's average would use next."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jax_ema import presets
+from jax_ema._core import decay
+from jax_ema._core import state as states
+from jax_ema._core.paths import Path
+from jax_ema._optimizers.chain_source import AverageRule
+from jax_ema._read.decision import Average
+from jax_ema._runs.tx_probe import Probe
+
+_DIFFERS = 0.01  # Relative, of 1 - decay.
+AFTER_ANY_WARM_UP = 10**8
+
+
+def list_warnings(
+    probe: Probe, at: Path, fields: Mapping[str, Any], name: str, average: Average, count: int
+) -> Iterator[str]:
+    """For one average of the link at a path, which is about to get this count."""
+    rule = AverageRule.of(average.layout.preset, average.claim.bookkeeping.settings)
+    if (schedule := make_schedule(rule)) is None:
+        return
+    # An unknown class may warm up in a way that it does not store.
+    count, when = (count, "next") if rule.preset else (AFTER_ANY_WARM_UP, "final")
+    every, start = states.scalar(fields["every"]), states.scalar(fields["start"])
+    call = count + 1 + -(count + 1 - start) % every
+    ours = probe.measure_average_rate(at, name, call)
+    theirs = 1 - np.prod(1 - decay.rates64(schedule, np.arange(call - every, call).clip(0)))
+    if ours > 0 and not math.isclose(ours, theirs, rel_tol=_DIFFERS):
+        yield (
+            f"The average's {when} decay is {1 - theirs:.7g} by the file's settings, and "
+            f"{1 - ours:.7g} in tx. `jax-ema inspect` prints the rule that matches."
+        )
+
+
+def make_schedule(rule: AverageRule) -> decay.Schedule | None:
+    if rule.decay is None:
+        return None
+    try:
+        if rule.preset is None:
+            return decay.as_schedule(rule.decay)
+        return decay.as_schedule(getattr(presets, rule.preset)(rule.decay, **rule.options))
+    except (TypeError, ValueError):  # The numbers are no decay's.
+        return None

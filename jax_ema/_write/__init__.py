@@ -1,0 +1,1 @@
+"""`write`: weights as a file or a folder that their next reader loads."""

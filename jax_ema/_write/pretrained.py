@@ -1,0 +1,137 @@
+"""The folders that `from_pretrained` loads: a model or a pipeline."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jax_ema._errors import CheckpointError
+from jax_ema._formats import file_plans, pipelines
+from jax_ema._layouts import table
+from jax_ema._layouts.builders import Export
+from jax_ema._storage.atomic_write import Files
+from jax_ema._weights import adapters, overlays
+from jax_ema._weights.tensors import Tensor
+from jax_ema._weights.weights import Weights
+from jax_ema._write import base_files, bases, metadata, model_config, word_ties
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """`copies` has one set of weights or, for a pipeline, one for each component."""
+
+    folder: Path
+    copies: Sequence[Weights]
+    base: bases.Source | None
+    dtype: Any
+    shard_bytes: int
+
+
+def lay_out(job: Job) -> Files:
+    if job.base is None:
+        return _lay_out_alone(job)
+    home = bases.find_folder(job.base)
+    if home and pipelines.list_components(home):
+        return _lay_out_pipeline(job, home)
+    if home is None or not (home / model_config.FILE).is_file():
+        raise CheckpointError(
+            f"The base has no {model_config.FILE} or {pipelines.INDEX}. "
+            "Pass a folder that from_pretrained loads."
+        )
+    base, config = bases.open_weights(job.base), model_config.read(home)
+    weights = require_one(job.copies)
+    merged, is_untied = word_ties.overlay(base, weights, config)
+    if is_untied:
+        config["tie_word_embeddings"] = False
+    return _copy_rest(home, job.folder) | _lay_out_model(
+        job, job.folder, merged, config, base.tensors
+    )
+
+
+def _lay_out_alone(job: Job) -> Files:
+    weights = require_one(job.copies)
+    if adapters.is_adapter(weights):
+        raise CheckpointError(
+            "An adapter is no whole model. Pass base= (--base), or use the peft layout."
+        )
+    folders = weights._origin.folders
+    homes = [folder for folder in folders if (folder / model_config.FILE).is_file()]
+    if not homes:
+        raise CheckpointError(
+            f"No {model_config.FILE} lies beside these weights. Pass base= (--base), the folder or "
+            "the hf:// URL of the model that the run started from."
+        )
+    companions = base_files.copy_companions(list(reversed(folders)), job.folder)
+    return companions | _lay_out_model(job, job.folder, weights, model_config.read(homes[0]), {})
+
+
+def _lay_out_pipeline(job: Job, home: Path) -> Files:
+    originals = bases.open_components(home)
+    changed = _put_over_components(job.copies, originals)
+    if job.dtype is not None:
+        changed = originals | changed
+    plan = base_files.copy_without_weights(home, job.folder)
+    for key in pipelines.list_components(home):
+        source, folder = home / key, job.folder / key
+        if key in changed:
+            config, base = model_config.read(source), originals[key].tensors
+            plan |= _copy_rest(source, folder)
+            plan |= _lay_out_model(job, folder, changed[key], config, base)
+        else:
+            plan |= base_files.copy_with_weights(source, folder)
+            plan |= base_files.copy_subfolders(source, folder)
+    return plan
+
+
+def _put_over_components(
+    copies: Sequence[Weights], originals: dict[str, Weights]
+) -> dict[str, Weights]:
+    """The components that the weights change."""
+    joined, changed = bases.join_components(originals), {}
+    for weights in copies:
+        merged = overlays.overlay(Weights(joined), bases.add_component(weights, originals))
+        new = (name for name, tensor in merged.tensors.items() if tensor is not joined[name])
+        for key in {name.partition(".")[0] for name in new}:
+            if key in changed:
+                raise CheckpointError(f"Several averages belong to {key}. Choose one with --name.")
+            own = {name: merged.tensors[f"{key}.{name}"] for name in originals[key]}
+            changed[key] = dataclasses.replace(
+                merged, tensors=own, framework="pytorch", ordered=False
+            )
+    return changed
+
+
+def _copy_rest(source: Path, folder: Path) -> Files:
+    own = base_files.copy_without_weights(source, folder)
+    return own | base_files.copy_subfolders(source, folder)
+
+
+def require_one(copies: Sequence[Weights]) -> Weights:
+    if len(copies) > 1:
+        raise CheckpointError(
+            "One model has one average. Choose it with --name, or pass a pipeline as --base."
+        )
+    (only,) = copies
+    return only
+
+
+def _lay_out_model(
+    job: Job, folder: Path, weights: Weights, config: dict[str, Any], base: Mapping[str, Tensor]
+) -> Files:
+    if job.dtype is not None:
+        weights = weights.astype(job.dtype)
+    if dtype := model_config.choose_dtype(weights.tensors, base):
+        config = model_config.with_dtype(config, dtype)
+    stem = "diffusion_pytorch_model" if "_class_name" in config else "model"
+    plan = lay_out_weights(folder / f"{stem}.safetensors", weights, job.shard_bytes)
+    return plan | {folder / model_config.FILE: file_plans.as_json(config)}
+
+
+def lay_out_weights(path: Path, weights: Weights, shard_bytes: int) -> Files:
+    if weights.framework == "jax":
+        raise CheckpointError(
+            "These weights have Flax's names and axes. Convert them first (--model)."
+        )
+    export = Export(table.DEFAULT, dict(weights.tensors), None, weights.count, {}, None)
+    stored = metadata.for_export(export, weights) | metadata.for_ties(weights.tensors)
+    return file_plans.as_safetensors(path, weights.tensors, stored, shard_bytes)

@@ -1,0 +1,183 @@
+"""A run's ordinary checkpoints as snapshots.
+
+Each has up to two kinds of stored average: its trained weights, whose profile is one step, and its
+averages, whose profiles follow from their rules.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from jax_ema._core.decay import Decay, whole
+from jax_ema._errors import CheckpointError, listing, warn
+from jax_ema._read import series, values
+from jax_ema._read.checkpoint import Checkpoint
+from jax_ema._read.decision import Average
+from jax_ema._read.series import Series
+from jax_ema._weights import sums
+from jax_ema._weights.weights import Weights
+from jax_ema.posthoc import _counting, _motion
+from jax_ema.posthoc._motion import Move, Share
+from jax_ema.posthoc._profiles import Pace, Profile
+from jax_ema.posthoc._rules import Track
+from jax_ema.posthoc._runs import ROUNDING, TRAINED, Run, StoredAverage, find_epsilon
+
+Decays = Decay | Mapping[str, Decay | None] | None
+Copies = dict[int, Weights]  # By the checkpoint's position in the run.
+
+
+def open_named(
+    folder: Path, steps: Mapping[str, int], read: Callable[[Path], Checkpoint]
+) -> tuple[Series, list[int]]:
+    """The checkpoints that the caller has named, and their steps, oldest first."""
+    counts = {name: whole(f"The step of {name}", step, 0) for name, step in steps.items()}
+    if not counts or len(set(counts.values())) < len(counts):
+        raise ValueError(f"steps must give each checkpoint a step of its own, not {counts}.")
+    paths = [folder / name for name in sorted(counts, key=counts.__getitem__)]
+    run = {path: series.narrow_to_params(read(path)) for path in paths}
+    return series.share_warnings(run), sorted(counts.values())
+
+
+def make_run(run: Series, decay: Decays, counts: list[int] | None = None) -> Run:
+    rules = _name_rules(run, decay)
+    if counts is None:
+        run = _keep_averaged(run, rules)
+    averages = {name: [_get_average(ckpt, name) for ckpt in run.values()] for name in rules}
+    counts = counts or _counting.find_counts(run, next(iter(averages.values()), []))
+    paths = list(run)
+    copies = _take_copies(run, list(rules))
+    sums.require_one_model(
+        {str(paths[n]): one for own in copies.values() for n, one in sorted(own.items())}
+    )
+    moves = _follow(paths, counts, copies[TRAINED] or copies[next(iter(rules))])
+
+    profiles: dict[str, Callable[[int], Profile]] = {}
+    for name, rule in rules.items():
+        shares = _measure_shares(copies[TRAINED], copies[name])
+        track = Track(name, paths, counts, averages[name], shares)
+        profiles[name] = track.find_history(rule).profile
+    profiles[TRAINED] = Profile.of_weights
+
+    gap = max((move.gap for move in moves), default=1)
+    stored = _list_stored(paths, counts, copies, profiles, gap)
+    return Run(stored, _find_pace(stored, moves), _has_raw_copies=True)
+
+
+def _list_stored(
+    paths: list[Path],
+    counts: list[int],
+    copies: Mapping[str, Copies],
+    profiles: Mapping[str, Callable[[int], Profile]],
+    gap: float,
+) -> list[StoredAverage]:
+    """Each copy in each checkpoint, oldest first. `gap` is the most updates between two."""
+    return [
+        StoredAverage(
+            count,
+            name,
+            str(paths[number]),
+            profiles[name](count),
+            functools.partial(copies[name].__getitem__, number),
+            _find_rounding(copies[name][number], 1 if name == TRAINED else gap),
+        )
+        for number, count in enumerate(counts)
+        for name in profiles
+        if number in copies[name]
+    ]
+
+
+def _find_pace(stored: list[StoredAverage], moves: list[Move]) -> Pace:
+    """The initial weights are not stored, but the first average's lag shows the pace up to it."""
+    trained = [one for one in stored if one.name == TRAINED]
+    if not trained:
+        return Pace.assume(stored[-1].count)
+    first, average = trained[0], next(one for one in stored if one.count == trained[0].count)
+    lag = float(np.trapezoid(average.profile.shares**2, average.profile.steps))
+    start = Move.measure(average.open(), first.open(), lag) if lag > 1 else None
+    return _motion.find_pace([one.count for one in trained], moves, start)
+
+
+def _name_rules(run: Series, decay: Decays) -> dict[str, Decay | None]:
+    """The averages to use, each with the rule that the caller gave for it."""
+    if isinstance(decay, Mapping):
+        return dict(decay)
+    path, last = next(reversed(run.items()))
+    # A rule from the caller confirms a copy that is only likely to be an average.
+    averaged = [c for c in run.values() if c.names and (decay is not None or series.has_average(c))]
+    if averaged and (default := averaged[-1]._decision.default):
+        return {default.name if default.layout.is_ours else "ema": decay}
+    if averaged:
+        raise CheckpointError(
+            f"{path} has the averages {list(last.names)}. Open the folder with "
+            "posthoc.read(folder, decay={name: rule, ...}), for those of one model."
+        )
+    if decay is not None:
+        warn(
+            f"No average was found in {path}, so its weights count as the trained ones and the "
+            "stored decay is not used. If it has one, name it with layout=."
+        )
+    return {}
+
+
+def _keep_averaged(run: Series, rules: Mapping[str, Decay | None]) -> Series:
+    kept = {path: ckpt for path, ckpt in run.items() if not rules or ckpt.names}
+    if kept and len(kept) < len(run):
+        warn(
+            "Some checkpoints have no average, and are left out. If the average began late, pass "
+            "decay= a schedule that is 0 until then."
+            + listing("they are", (str(path) for path in run if path not in kept))
+        )
+    return kept or run
+
+
+def _get_average(ckpt: Checkpoint, name: str) -> Average:
+    average = ckpt._decision.get_average(name)
+    assert average is not None  # A name that it lacks is an error.
+    return average
+
+
+def _take_copies(run: Series, names: list[str]) -> dict[str, Copies]:
+    checkpoints = dict(enumerate(run.values()))
+    copies = {name: {n: ckpt.ema(name) for n, ckpt in checkpoints.items()} for name in names}
+    if not names:
+        return {TRAINED: {n: ckpt.weights() for n, ckpt in checkpoints.items()}}
+    name, trained = names[0], Copies()
+    for number, ckpt in checkpoints.items():
+        if ckpt.has("online", name):
+            weights = ckpt.online(name)
+            is_overwritten = _get_average(ckpt, name).layout.overwrites_trained and (
+                values.samples_agree(weights.tensors, copies[name][number].tensors)
+            )
+            trained |= {} if is_overwritten else {number: weights}
+    return copies | {TRAINED: trained}
+
+
+def _follow(paths: list[Path], counts: list[int], copies: Copies) -> list[Move]:
+    """The moves of one copy through the run. It warns where they are not one run's."""
+    pairs = list(itertools.pairwise(copies))
+    moves = [Move.measure(copies[a], copies[b], counts[b] - counts[a]) for a, b in pairs]
+    if jumps := [pairs[number] for number in _motion.list_jumps(moves)]:
+        warn(
+            f"The weights jump between some checkpoints in {paths[0].parent}. Unless the learning "
+            "rate jumped too, they are from another run: move those away."
+            + listing("jumps", (f"{paths[a].name} to {paths[b].name}" for a, b in jumps))
+        )
+    return moves
+
+
+def _measure_shares(trained: Copies, averages: Copies) -> dict[int, Share]:
+    shares = {
+        n: Share.measure((trained[n - 1], trained[n]), (averages[n - 1], averages[n]))
+        for n in trained
+        if n - 1 in trained
+    }
+    return {number: share for number, share in shares.items() if share}
+
+
+def _find_rounding(weights: Weights, updates: float) -> float:
+    """Relative. A float32 average gathers a rounding with each update, and then one when saved."""
+    return max(find_epsilon(weights), float(np.finfo("f4").eps) * math.sqrt(updates)) * ROUNDING

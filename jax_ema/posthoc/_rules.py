@@ -1,0 +1,173 @@
+"""Settles the rule by which a run kept its average, and holds it against the values."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jax_ema._core.decay import Decay, Schedule, as_schedule, rates64
+from jax_ema._errors import CheckpointError, listing, warn
+from jax_ema._index.locations import parent
+from jax_ema._optimizers.chain_source import AverageRule
+from jax_ema._read.decision import Average
+from jax_ema._runs import average_check
+from jax_ema.posthoc import _motion
+from jax_ema.posthoc._motion import Share
+from jax_ema.posthoc._profiles import History
+
+_WRONG_THROUGHOUT, _WRONG_ONCE = 1.2, 2.5  # Factors of 1 - decay.
+_SAME_RATE = 0.01  # Relative.
+_ARGUMENTS = ("", "args", "config", "cfg", "hparams", "hyper_parameters")
+_ARGUMENT_DECAYS = ("ema_decay", "ema_rate", "ema_beta", "model_ema_decay")
+
+
+@dataclasses.dataclass(frozen=True)
+class Track:
+    """One average through a run's checkpoints.
+
+    Attributes:
+        name: What the checkpoints call it.
+        paths: The checkpoints, as are `counts` and `averages`.
+        shares: What the values say of the gap that ends at each position.
+    """
+
+    name: str
+    paths: Sequence[Path]
+    counts: Sequence[int]
+    averages: Sequence[Average]
+    shares: Mapping[int, Share]
+
+    def find_history(self, decay: Decay | None) -> History:
+        """The files' rule, unless they have none or only the given one fits the values."""
+        stored = self._read_rule()
+        given = None if decay is None else self._make_history(as_schedule(decay))
+        history = self._choose(stored, given) if stored and given else stored or given
+        if history is None:
+            raise self._explain_lack_of_rule()
+        self._check_last_decays(history)
+        self._check_values(history)
+        return history
+
+    @property
+    def _layout_preset(self) -> str | None:
+        last = self.averages[-1]
+        return last.claim.bookkeeping.preset or last.layout.preset
+
+    def _read_rule(self) -> History | None:
+        """None unless every checkpoint stores the same rule."""
+        if self.averages[-1].layout.is_ours:
+            settings = [average.claim.bookkeeping.settings for average in self.averages]
+            acted = [own.get("last_decay") for own in settings if own.get("last_decay") != 1]
+            is_constant = len(acted) > 1 and len(set(acted)) == 1 and acted[0] is not None
+            every = settings[-1].get("every", 1)
+            return self._make_history(as_schedule(acted[0] ** (1 / every))) if is_constant else None
+        first, *rest = map(self._describe_rule, self.averages)
+        schedule = average_check.make_schedule(first) if all(r == first for r in rest) else None
+        return None if schedule is None else History(schedule, first.every)
+
+    def _describe_rule(self, average: Average) -> AverageRule:
+        """A script that has no EMA class may still save its arguments."""
+        settings, index = dict(average.claim.bookkeeping.settings), average.copies.average.index
+        if self._layout_preset is None:
+            found = (index.whole.value(at, key) for at in _ARGUMENTS for key in _ARGUMENT_DECAYS)
+            decays = {value for value in found if isinstance(value, float)}
+            settings = ({"ema_decay": decays.pop()} if len(decays) == 1 else {}) | settings
+        return AverageRule.of(self._layout_preset, settings)
+
+    def _make_history(self, schedule: Schedule) -> History:
+        first = self.averages[0]
+        if not first.layout.is_ours:
+            return History(schedule)
+        settings, state = first.claim.bookkeeping.settings, parent(parent(first.claim.key))
+        is_full = first.copies.average.index.value(state, "filled", self.name) == 1
+        debias = bool(settings.get("debias")) and not is_full  # Setting an average ends that.
+        return History(schedule, settings.get("every", 1), settings.get("start", 0), debias)
+
+    def _choose(self, stored: History, given: History) -> History:
+        """A bare number in the files is only where the rule ends: the caller may know its start."""
+        is_whole = self._layout_preset is not None
+        count = self.counts[-1] if is_whole else average_check.AFTER_ANY_WARM_UP
+        ours, theirs = (_find_mean_rate(history.schedule, count) for history in (stored, given))
+        if math.isclose(ours, theirs, rel_tol=_SAME_RATE):
+            return stored if is_whole else given
+        is_refuted = self._is_wrong(stored) and not self._is_wrong(given)
+        warn(
+            f"The checkpoints store a decay of {1 - ours:.7g} for {self.name!r}, and "
+            f"{1 - theirs:.7g} was given. "
+            + ("Only the given one fits the values" if is_refuted else "The stored one counts")
+            + "."
+        )
+        return given if is_refuted else stored
+
+    def _explain_lack_of_rule(self) -> CheckpointError:
+        remedy = "Open the folder with posthoc.read(folder, decay=...) (--stored-decay)."
+        if preset := self._layout_preset:
+            remedy += f" For this layout, the rule is presets.{preset}(...)."
+        if self.shares:
+            remedy += f" The values suggest a decay of {self._describe_decay()}."
+        return CheckpointError(
+            f"The checkpoints in {self.paths[0].parent} do not store one rule for the average "
+            f"{self.name!r}. {remedy}"
+        )
+
+    def _check_last_decays(self, history: History) -> None:
+        """This package's state has the decay of its last update, to float32's precision."""
+        for path, count, average in zip(self.paths, self.counts, self.averages, strict=True):
+            last = average.claim.bookkeeping.settings.get("last_decay")
+            if last is None or not average.layout.is_ours:
+                continue
+            expected = history.last_rate(count)
+            if not math.isclose(1 - last, expected, rel_tol=1e-3, abs_tol=1.2e-7 * history.every):
+                raise CheckpointError(
+                    f"The average {self.name!r} in {path} was not kept with {history.schedule!r}: "
+                    f"its last decay was {last:.7g}, not {1 - expected:.7g}. Pass decay= what ema "
+                    "was given; if that changed, one schedule for the whole run."
+                )
+
+    def _list_excesses(self, history: History) -> dict[int, float]:
+        gaps = dict(enumerate(itertools.pairwise(self.counts), 1))
+        return {
+            number: share.find_excess(1 - history.find_kept_share(*gaps[number]))
+            for number, share in self.shares.items()
+        }
+
+    def _is_wrong(self, history: History) -> bool:
+        excesses = list(self._list_excesses(history).values())
+        bound = _WRONG_THROUGHOUT if len(excesses) > 2 else (_WRONG_THROUGHOUT + _WRONG_ONCE) / 2
+        return bool(excesses) and bool(np.median(excesses) > bound)
+
+    def _check_values(self, history: History) -> None:
+        if self._is_wrong(history):
+            preset = self._layout_preset
+            warn(
+                f"The average {self.name!r} in {self.paths[0].parent} does not move as "
+                f"{history.schedule!r} says: its values suggest a decay of "
+                f"{self._describe_decay()} for each count. The result will be further off than "
+                "the fit claims. Pass decay= (--stored-decay) the rule that the run used"
+                + (f", which for this layout is presets.{preset}(...)." if preset else ".")
+            )
+            return
+        odd = [n for n, excess in self._list_excesses(history).items() if excess > _WRONG_ONCE]
+        if odd:
+            warn(
+                f"The average {self.name!r} does not follow from the checkpoint before in all of "
+                f"{self.paths[0].parent}. It was reset, had another decay, or is another run's. "
+                "The result will be further off than the fit claims. Keep only the checkpoints "
+                "after the break, or pass decay= a schedule for the whole run."
+                + listing(
+                    "breaks", (f"{self.paths[n - 1].name} to {self.paths[n].name}" for n in odd)
+                )
+            )
+
+    def _describe_decay(self) -> str:
+        gaps = [self.counts[number] - self.counts[number - 1] for number in self.shares]
+        return _motion.describe_decay(list(self.shares.values()), gaps)
+
+
+def _find_mean_rate(schedule: Schedule, count: int) -> float:
+    """For each call, over one stride of the schedule."""
+    rates = rates64(schedule, np.arange(count, count + schedule._stride))
+    return float(1 - np.prod(1 - rates) ** (1 / schedule._stride))

@@ -1,0 +1,99 @@
+"""Averages from a JAX run's ordinary checkpoints, against ones that were tracked in float64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx, serialization
+from flax.training.train_state import TrainState
+from support import Net, assert_close, assert_same, nnx_step, reference
+
+import jax_ema
+from jax_ema import CheckpointError, checkpoint, posthoc, schedules
+
+WALK = np.random.default_rng(0).normal(scale=0.01, size=(301, 512)).cumsum(0).astype("f4")
+STEPS = range(50, 301, 50)
+
+
+def check(run, bound=0.05):
+    true = reference(WALK, 0.985)
+    found = posthoc.reconstruct(run, 0.985, like={"w": jnp.zeros(512)})["w"]
+    error = np.linalg.norm(found - true) / np.linalg.norm(WALK[-1] - true)
+    assert error < bound
+    assert 0.5 < posthoc.fit(run, 0.985).error / error < 2
+
+
+def train(folder, link, prepare=lambda state: state):
+    tx = optax.chain(optax.sgd(1.0), link)
+    state = TrainState.create(apply_fn=None, params={"w": jnp.asarray(WALK[0])}, tx=tx)
+    state = prepare(state)
+    step = jax.jit(lambda s, w: s.apply_gradients(grads={"w": s.params["w"] - w}))
+    with ocp.CheckpointManager(folder) as manager:
+        for count, weights in enumerate(WALK[1:], 1):
+            state = step(state, weights)
+            if count in STEPS:
+                manager.save(count, args=ocp.args.StandardSave(state))
+
+
+@pytest.mark.parametrize("options", [{}, {"every": 2, "start": 4, "debias": True}], ids=str)
+def test_a_constant_decay_is_read_from_the_state(tmp_path, options):
+    train(tmp_path, jax_ema.ema(0.995, **options))
+    check(tmp_path, 0.06)
+
+
+def test_an_average_that_was_set_is_not_debiased(tmp_path):
+    link = jax_ema.ema(0.995, debias=True)
+    train(tmp_path, link, lambda state: jax_ema.set_ema(state, state.params, count=0))
+    check(tmp_path)
+
+
+def test_schedules_must_be_given_and_must_match_the_state(tmp_path):
+    decays = {"fast": 0.97, "warm": schedules.warmup(0.999)}
+    train(tmp_path, jax_ema.ema(decays))
+    for given, text in (
+        (None, r"decay=\{name: rule"),
+        ({"warm": None}, "do not store one rule"),
+        ({"warm": 0.999}, "was not kept with 0.999"),
+        ({"slow": 0.999}, "no average named 'slow'"),
+    ):
+        with pytest.raises(CheckpointError, match=text):
+            posthoc.read(tmp_path, decay=given)
+    check(posthoc.read(tmp_path, decay=decays | {"fast": None}))
+
+
+@pytest.mark.parametrize("is_orbax", [True, False], ids=["orbax", "msgpack"])
+def test_another_projects_average(tmp_path, is_orbax):
+    for step in STEPS:
+        average = reference(WALK[: step + 1], 0.995).astype("f4")
+        tree = {"params": {"w": WALK[step]}, "ema_params": {"w": average}, "step": step}
+        if is_orbax:
+            checkpoint.save(tmp_path / str(step), tree)
+        else:
+            (tmp_path / f"checkpoint_{step}").write_bytes(serialization.msgpack_serialize(tree))
+    run = posthoc.read(tmp_path, decay=0.995)
+    check(run)
+    goal = reference(WALK, lambda t: (t / (t + 1)) ** 4.5578)  # That of sigma_rel 0.15.
+    assert posthoc.sweep(run, lambda p: abs(p["w"] - goal).sum(), [0.1, 0.15, 0.2]).best == 0.15
+
+
+def test_a_run_of_parameters_alone(tmp_path, cli):
+    for step in range(10, 301, 10):
+        checkpoint.save(f"run/{step}", {"params": {"w": WALK[step]}, "step": step})
+    check("run", 0.1)
+    cli("merge run --last 3 -o mean.safetensors")
+    assert_close(dict(jax_ema.read("mean.safetensors").ema()), {"w": WALK[280::10].mean(0)})
+
+
+def test_nnx_takes_statistics_from_the_last_checkpoint(tmp_path):
+    model, link = Net(), jax_ema.ema({"ema": 0.99, "true": 0.9})
+    optimizer = nnx.Optimizer(model, optax.chain(optax.sgd(0.01), link), wrt=nnx.Param)
+    for step in range(1, 21):
+        nnx_step(model, optimizer)
+        if step % 4 == 0:
+            checkpoint.save(tmp_path / str(step), {"model": model, "optimizer": optimizer})
+    found = posthoc.reconstruct(posthoc.read(tmp_path, decay={"ema": 0.99}), 0.9, like=Net(1))
+    true = jax_ema.ema_model(optimizer, model, name="true")
+    assert_close(nnx.state(found, nnx.Param), nnx.state(true, nnx.Param), 2e-3)
+    assert_same(nnx.state(found, nnx.BatchStat), nnx.state(model, nnx.BatchStat))

@@ -1,0 +1,148 @@
+"""A seeded property: no change of form changes the answer in silence."""
+
+import random
+import warnings
+
+import pytest
+import torch
+from small_run import EARLIER, OPT, STRANGER, E, P, count_tensors, renamed, save_folder
+from torch_support import assert_equal, raw
+
+import jax_ema
+from jax_ema import CheckpointError
+
+TRAINED = ["model", "state_dict", "net", "G", "student", "online", "current"]
+FILE_NAMES = ["last.ckpt", "run-EMA.ckpt", "ema.pt", "ema_0.99_000030.pt", "noema.pth", "0.30.pt"]
+SLOWER = {name: torch.lerp(E[name], EARLIER[name], 0.5) for name in E}
+MOMENTS = {name: OPT["state"][i]["exp_avg"] for i, name in enumerate(P)}
+DECOYS = {
+    "best": EARLIER,
+    "ref_model": EARLIER,
+    "critic": STRANGER,
+    "grad_ema": MOMENTS,
+    "opt": OPT,
+}
+SECOND_AVERAGES = {
+    "ema_slow": SLOWER,
+    "swa": renamed(SLOWER, "module.{n}") | {"n_averaged": torch.tensor(3)},
+    "model_avg": SLOWER,
+}
+
+
+def wrap(weights, rng):
+    return renamed(weights, rng.choice(["", "module.", "_orig_mod."]) + "{n}")
+
+
+def generate(rng):
+    """Files around the known copies, and what in them a reader could fairly miss."""
+    trained = rng.choice(TRAINED)
+    average = rng.choice(
+        ["ema", f"{trained}_ema", "emaModel", "EMA", "avg", "shadow", "target", "x"]
+    )
+    forms = [wrap(E, rng), wrap(E, rng), renamed(E, "{f}"), renamed(E, "{u}"), list(E.values())]
+    held = forms[0] if average == "x" else rng.choice(forms)
+    if rng.random() < 0.4:
+        held = {"decay": 0.9, "num_updates": 30, rng.choice(["params", "state", "weights"]): held}
+    parts = {trained: wrap(P, rng), average: held}
+    parts = shuffle(parts | {k: v for k, v in DECOYS.items() if rng.random() < 0.5}, rng)
+    if rng.random() < 0.3:
+        return {f"{key}.pt": part for key, part in parts.items()}
+    for key in rng.sample(["state", "trainer", "modules"], rng.randrange(3)):
+        parts = {key: parts, "epoch": 3}
+    return {"last.ckpt": parts}
+
+
+def generate_ordinary(rng):
+    """What most scripts save: both copies whole, under plain keys."""
+    trained = rng.choice(TRAINED)
+    average = rng.choice(["ema", f"{trained}_ema", f"ema_{trained}", "EMA", "ema_state_dict"])
+    held = wrap(E, rng)
+    if rng.random() < 0.4:
+        held = {"decay": 0.9, "num_updates": 30, rng.choice(["shadow", "state"]): held}
+    return {trained: wrap(P, rng), average: held}
+
+
+def shuffle(tree, rng):
+    return dict(rng.sample(list(tree.items()), len(tree)))
+
+
+def flatten(tree, joint, prefix=""):
+    flat = {}
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            flat |= flatten(value, joint, f"{prefix}{key}{joint}")
+        elif isinstance(value, torch.Tensor):
+            flat[f"{prefix}{key}"] = value.clone()
+    return flat
+
+
+def take(path):
+    """What `weights()` gives, or None if it refuses; and the warnings."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        try:
+            return jax_ema.read(path).weights(), [str(warning.message) for warning in caught]
+        except CheckpointError:
+            return None, []
+
+
+def is_the_average(weights):
+    return sorted(weights) == sorted(E) and all(raw(weights[k]) == raw(E[k]) for k in E)
+
+
+def test_generated_checkpoints_give_the_average_or_say_why_not(tmp_path):
+    right = 0
+    for seed in range(150):
+        files = generate(random.Random(seed))
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            try:
+                ckpt = jax_ema.read(save_folder(tmp_path / str(seed), files))
+                assert sum(part.tensors for part in ckpt.parts) == count_tensors(files), seed
+                found = ckpt.weights()
+            except CheckpointError as error:
+                assert "--ema-at" in str(error), seed
+                continue
+            if found.role == "ema" or not caught:
+                assert is_the_average(found), seed
+            if ckpt.names:
+                assert_equal(ckpt.ema(), E)
+                assert_equal(ckpt.online(), P)
+                right += 1
+    assert right > 125
+
+
+HARMLESS_CHANGES = {
+    "none": lambda tree, rng: {"last.ckpt": tree},
+    "renamed": lambda tree, rng: {rng.choice(FILE_NAMES): tree},
+    "moved": lambda tree, rng: {f"{rng.choice(['ema', 'unet', 'checkpoint-30'])}/run.pt": tree},
+    "reordered": lambda tree, rng: {
+        "last.ckpt": shuffle({key: shuffle(part, rng) for key, part in tree.items()}, rng)
+    },
+    "safetensors": lambda tree, rng: {"last.safetensors": flatten(tree, rng.choice("./"))},
+    "flat": lambda tree, rng: {"last.pt": flatten(tree, ".")},
+    "with decoys": lambda tree, rng: {
+        "last.ckpt": shuffle(tree | dict(rng.sample(list(DECOYS.items()), 3)), rng)
+    },
+}
+
+
+@pytest.mark.parametrize("change", HARMLESS_CHANGES)
+def test_an_ordinary_file_gives_its_average_with_no_warning(tmp_path, change):
+    needless = []
+    for seed in range(25):
+        rng = random.Random(seed)
+        files = HARMLESS_CHANGES[change](generate_ordinary(rng), rng)
+        found, said = take(save_folder(tmp_path / str(seed), files) / next(iter(files)))
+        assert found and is_the_average(found), seed
+        needless += said
+    assert needless == []
+
+
+@pytest.mark.parametrize("key", SECOND_AVERAGES)
+def test_a_second_average_is_listed_and_never_chosen_in_silence(tmp_path, key):
+    for seed in range(25):
+        rng = random.Random(seed)
+        tree = shuffle(generate_ordinary(rng) | {key: SECOND_AVERAGES[key]}, rng)
+        file = save_folder(tmp_path, {f"{seed}.pt": tree}) / f"{seed}.pt"
+        found, said = take(file)
+        assert len(jax_ema.read(file).names) == 2, seed
+        assert found is None or (is_the_average(found) and key in "".join(said)), seed
