@@ -41,7 +41,8 @@ def read_merged(
     """The checkpoints that `merge` was given, or the last ones of the run that it was given."""
     read_one = functools.partial(jax_ema.read, at=at, unreplicate=unreplicate)
     if last is None:
-        opened = [(path, read_one(path)) for path in sources]
+        ckpts = series.narrow_together([read_one(path) for path in sources])
+        opened = list(zip(sources, ckpts, strict=True))
     elif len(sources) > 1:
         raise typer.BadParameter("--last goes with one folder, which holds a run's checkpoints.")
     else:

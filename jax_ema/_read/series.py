@@ -69,20 +69,40 @@ def narrow_to_params(ckpt: Checkpoint) -> Checkpoint:
 
     So its weights have the names that they would have beside an optimizer.
     """
+    if not _saves_only_params(ckpt):
+        return ckpt
     decision = ckpt._decision
-    if not decision.index.is_jax or decision.averages or decision.first_model.full_location:
-        return ckpt
-    floats = [
-        name for name, t in decision.first_model.tensors.items() if dtypes.is_inexact(t.dtype)
-    ]
-    if not floats or not all(name.startswith("params.") for name in floats):
-        return ckpt
     return Checkpoint(decide(Evidence(decision.index.within("params"), None), decision.like))
+
+
+def narrow_together(ckpts: list[Checkpoint]) -> list[Checkpoint]:
+    """Narrows checkpoints that were named one by one, as those in a run's folder are narrowed.
+
+    If one of them must keep `params.` in its names, as an export does, then all keep it.
+    """
+    if any(_has_params_prefix(ckpt) and not _saves_only_params(ckpt) for ckpt in ckpts):
+        return ckpts
+    return list(map(narrow_to_params, ckpts))
 
 
 def has_average(ckpt: Checkpoint) -> bool:
     """Whether `weights()` would give an average."""
     return ckpt._decision.usual is None
+
+
+def _saves_only_params(ckpt: Checkpoint) -> bool:
+    """Whether `params` is a key of a training script's, and no part of the weights' own names."""
+    decision = ckpt._decision
+    is_export = bool(decision.index.contents.metadata)
+    if not decision.index.is_jax or is_export or decision.averages:
+        return False
+    return not decision.first_model.full_location and _has_params_prefix(ckpt)
+
+
+def _has_params_prefix(ckpt: Checkpoint) -> bool:
+    tensors = ckpt._decision.first_model.tensors
+    floats = [name for name, tensor in tensors.items() if dtypes.is_inexact(tensor.dtype)]
+    return bool(floats) and all(name.startswith("params.") for name in floats)
 
 
 def _list_members(address: addresses.Address) -> list[Path]:

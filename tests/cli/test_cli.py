@@ -5,13 +5,14 @@ import os
 import pty
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen, nnx
+from flax import linen, nnx, serialization
 from safetensors.numpy import load_file
 from support import Net, assert_close, assert_same, nnx_step, train, weights
 
@@ -104,6 +105,45 @@ def test_merge(cli, flags, expected):
     assert_same(
         load_file("out.safetensors"), {"w": np.float32([expected, np.inf]), "n": np.array(2)}
     )
+
+
+def save_msgpack(path, tree):
+    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).write_bytes(serialization.msgpack_serialize(tree))
+
+
+def export(path, tree):
+    checkpoint.save("source", tree, overwrite=True)
+    jax_ema.write(path, jax_ema.read("source").weights())
+
+
+@pytest.mark.parametrize(
+    ("save", "make_tree", "name"),
+    [
+        (checkpoint.save, lambda w: {"params": {"w": w}}, "w"),
+        (checkpoint.save, lambda w: {"params": {"w": w}, "step": np.array(int(w[0]))}, "w"),
+        (checkpoint.save, lambda w: {"params": {"params": {"w": w}}}, "params.w"),
+        (checkpoint.save, lambda w: {"w": w}, "w"),
+        (save_msgpack, lambda w: {"params": {"w": w}}, "w"),
+        (export, lambda w: {"params": {"w": w}}, "params.w"),
+    ],
+    ids=["params", "with a step", "variables at params", "bare", "msgpack", "an export"],
+)
+def test_merge_gives_the_same_names_for_a_run_and_for_its_steps(cli, save, make_tree, name):
+    for step in (1, 2):
+        save(f"run/{step}", make_tree(np.full(3, step, "f4")))
+    cli("merge run --last 2 -o last.safetensors")
+    cli("merge run/1 run/2 -o named.safetensors")
+    for output in ("last.safetensors", "named.safetensors"):
+        assert_same(load_file(output), {name: np.full(3, 1.5, "f4")})
+
+
+def test_a_checkpoint_merges_with_an_export_of_its_run(cli):
+    for step in (1, 2):
+        checkpoint.save(f"run/{step}", {"params": {"w": np.full(3, step, "f4")}})
+    cli("convert run/1 first.safetensors")
+    cli("merge first.safetensors run/2 -o both.safetensors")
+    assert_same(load_file("both.safetensors"), {"params.w": np.full(3, 1.5, "f4")})
 
 
 def test_orbax_as_source_and_destination(cli):
