@@ -67,19 +67,26 @@ def extract(folder: Path, count: int = 24) -> None:
     compare(f"{size / 4:.1f} GB out of {size:.1f} GB", scripts, 5 if count < 100 else 1)
 
 
-def index(folder: Path) -> None:
-    """A mixture of experts: 90,000 small tensors in two copies."""
+def make_experts(folder: Path) -> tuple[Path, Path]:
+    """A mixture of experts, 90,000 small tensors in two copies, as safetensors and as `.pt`."""
     import safetensors.torch
     import torch
-
-    import jax_ema
 
     names = [f"layers.{i // 750}.experts.{i % 750}.weight" for i in range(45_000)]
     run = {copy: {name: torch.ones(2, 2) for name in names} for copy in ("model", "ema")}
     torch.save(run, pickled := folder / "in.pt")
     flat = {f"{copy}.{name}": tensor for copy in run for name, tensor in run[copy].items()}
     safetensors.torch.save_file(flat, safe := folder / "in.safetensors")
-    del run, flat
+    return safe, pickled
+
+
+def index(folder: Path) -> None:
+    import safetensors
+    import torch
+
+    import jax_ema
+
+    safe, pickled = make_experts(folder)
 
     def list_shapes() -> object:
         with safetensors.safe_open(safe, "numpy") as file:

@@ -1,5 +1,7 @@
 """The `jax-ema` command: arguments and display."""
 
+import atexit
+import gc
 import sys
 import warnings
 
@@ -10,6 +12,8 @@ from jax_ema._cli.commands import app
 
 def main() -> None:
     """Exits with 1 for a file that cannot be used, and with 2 for wrong usage."""
+    # As it exits, Python would search all modules for garbage: a tenth of `inspect`'s time.
+    atexit.register(gc.freeze)
     with warnings.catch_warnings():
         warnings.simplefilter("default", EmaWarning)
         warnings.showwarning = lambda message, *_, **__: display.complain("warning", message)

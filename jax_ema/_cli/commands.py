@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal
 import typer
 
 import jax_ema
-from jax_ema import pytorch
 from jax_ema._cli import display, inputs
 from jax_ema._cli.display import ROLES
 from jax_ema._layouts import table
@@ -51,7 +50,7 @@ Unreplicate = Annotated[
 ]
 Force = Annotated[bool, typer.Option("--force", help="Replace the destination.")]
 Decay = Annotated[float | None, typer.Option(min=0, max=1, help="A constant decay.")]
-Layout = Annotated[str, typer.Option(help=f"For the output: {', '.join(pytorch.LAYOUTS)}.")]
+Layout = Annotated[str, typer.Option(help=f"For the output: {', '.join(table.WRITABLE)}.")]
 Base = Annotated[
     str | None,
     typer.Option(help="The model that the run started from. It supplies what the source lacks."),

@@ -9,8 +9,8 @@ from typing import Any
 
 from jax_ema import Weights
 from jax_ema._errors import describe, printable, printable_lines
+from jax_ema._read.parts import Part
 from jax_ema._storage import addresses
-from jax_ema.pytorch import Part
 
 ROLES = {"ema": "the average", "online": "the trained weights", "weights": "the weights"}
 _MOST_PARTS = 20

@@ -132,7 +132,7 @@ class Index:
         """Each location that has tensors below it, with the keys that lead to them."""
         groups: dict[str, dict[str, None]] = {}
         for name, value in self.entries.items():
-            if not isinstance(value, Tensor | Unreadable):
+            if not isinstance(value, (Tensor, Unreadable)):  # `|` would make a union for each.
                 continue
             if name.count(".") > 2 * limits.NESTING:
                 raise CheckpointError(f"{self.path} passes the limit on nesting in a name.")
@@ -204,10 +204,10 @@ class Index:
         return location
 
     @functools.cached_property
-    def _alphabet(self) -> tuple[list[str], list[int]]:
-        """The names, and their positions in alphabetical order."""
-        names = list(self.entries)
-        return names, sorted(range(len(names)), key=names.__getitem__)
+    def _alphabet(self) -> tuple[list[str], list[Any], list[int]]:
+        """The names, their values, and their positions in alphabetical order."""
+        names, values = list(self.entries), list(self.entries.values())
+        return names, values, sorted(range(len(names)), key=names.__getitem__)
 
     @functools.cached_property
     def _text(self) -> str:
@@ -234,12 +234,12 @@ class Index:
             return self.entries
         if location not in self.groups and isinstance(self.entries.get(location), Tensor):
             return {nesting.LONE: self.entries[location]}
-        names, ranked = self._alphabet
+        names, values, ranked = self._alphabet
         # The slash follows the dot in the alphabet.
         low = bisect.bisect_left(ranked, location + ".", key=names.__getitem__)
         high = bisect.bisect_left(ranked, location + "/", key=names.__getitem__)
         cut = len(location) + 1
-        return {names[i][cut:]: self.entries[names[i]] for i in sorted(ranked[low:high])}
+        return {names[i][cut:]: values[i] for i in sorted(ranked[low:high])}
 
     def spell(self, location: str, name: str) -> str:
         """A name below a location, with the slashes that it was stored with."""

@@ -13,6 +13,7 @@ BOX = "value"
 LONE = BOX  # The name of weights that are one bare array.
 # Linen may box these for sharding, and leave their neighbours bare.
 _BOXED_ALONE = ("kernel", "embedding", "bias", "scale")
+_BRANCH = (dict, list)
 
 
 def flatten(root: Any) -> tuple[dict[str, Any], dict[str, str]]:
@@ -34,11 +35,11 @@ class _Flattening:
         self.containers[location] = shown
         prefix = location + "." if location else ""
         for key, child in _list_children(node):
-            name = location if key == "" else f"{prefix}{key}"
+            name = location if key == "" else prefix + str(key)
             self._name_bytes += len(name)
             if self._name_bytes > limits.NAME_BYTES:
                 limits.within(self._name_bytes, limits.NAME_BYTES, "bytes of names")
-            if isinstance(child, dict | list):
+            if isinstance(child, _BRANCH):
                 self.visit(name, f"{shown}{key}/", child)
             elif not isinstance(self.entries.get(name), Tensor):
                 self.entries[name] = child
@@ -143,7 +144,7 @@ def _map_children(function: Callable[[Any, Any], Any], node: Any) -> Any:
 
 
 def _is_branch(node: Any) -> bool:
-    return isinstance(node, dict | list)
+    return isinstance(node, _BRANCH)
 
 
 def _is_box(node: Any) -> bool:

@@ -91,7 +91,9 @@ def restore_ties(tensors: Tensors, index: Index) -> Tensors:
         pairs = [
             (index.entries.get(with_dots(a)), index.entries.get(with_dots(b))) for a, b in twins
         ]
-    wanted = set(tensors.values()) if pairs else set()
+    if not pairs:
+        return dict(tensors)
+    wanted = set(tensors.values())
     for tensor, twin in pairs:
         if tensor in wanted and isinstance(twin, Tensor) and tensor.equals(twin):
             replacements[tensor] = twin
