@@ -1,26 +1,41 @@
 # What .ci/run and .ci/full share. They source it from the repository's root.
 scratch=$(mktemp -d)
-stage_name=""
-stage_start=0
-stage_times=""
+touch "$scratch/times"
+background_job=""
 
-# Ends the stage that is running, and starts the one that is named.
-stage() {
-    end_stage
-    stage_name=$1
-    stage_start=$SECONDS
-    printf '\n== %s\n' "$stage_name"
+# stage NAME COMMAND...: runs the command, and notes how long it took, even if it fails.
+stage() (
+    name=$1
+    start=$SECONDS
+    shift
+    trap 'printf "%5d s  %s\n" $((SECONDS - start)) "$name" >> "$scratch/times"' EXIT
+    printf '\n== %s\n' "$name"
+    "$@"
+)
+
+# Runs a stage beside the next ones, since pip, mypy and a compiler each use only one core.
+start_in_background() {
+    set -m # It gets a process group of its own, which `finish` can stop whole.
+    stage "$@" < /dev/null > "$scratch/background.log" 2>&1 &
+    background_job=$!
+    set +m
 }
 
-end_stage() {
-    if [ -n "$stage_name" ]; then
-        stage_times+=$(printf '\n%5d s  %s' $((SECONDS - stage_start)) "$stage_name")
-    fi
+# Waits for that stage, shows its output, and fails if it failed.
+join_background() {
+    local status=0
+    wait "$background_job" || status=$?
+    background_job=""
+    cat "$scratch/background.log"
+    return $status
 }
 
 finish() {
-    end_stage
-    printf '%s\n%5d s  In all\n' "$stage_times" "$SECONDS"
+    if [ -n "$background_job" ]; then
+        kill -- "-$background_job" 2> /dev/null || true
+        join_background || true
+    fi
+    printf '\n%s\n%5d s  In all\n' "$(cat "$scratch/times")" "$SECONDS"
     rm -rf "$scratch"
 }
 trap finish EXIT
@@ -38,7 +53,19 @@ newer_python() {
     return 1
 }
 
-# Builds the wheel with the README's environment, and prints its path.
-build_wheel() {
-    .venv/bin/pip wheel -q --no-deps -w "$scratch" . >&2 && echo "$scratch"/*.whl
+# Makes the environment $scratch/new on the newest Python, and the wheel in $scratch. Beside them go
+# copies of the tests, so that what runs in $scratch cannot import the checkout.
+prepare_newest_python() {
+    local python
+    python=$(newer_python)
+    "$python" -m venv "$scratch/new"
+    "$scratch/new/bin/pip" wheel -q --no-deps -w "$scratch" .
+    cp -r README.md constraints.txt pyproject.toml benchmarks examples tests "$scratch"
+}
+
+# test_gpu_compiler MARKERS: installs XLA's GPU compiler in that environment, and runs its tests.
+test_gpu_compiler() {
+    cd "$scratch"
+    new/bin/pip install -q -c constraints.txt "$(echo ./*.whl)[gpu-compiler]"
+    JAX_PLATFORMS=cpu JAX_EMA_TEST_WITHOUT_TORCH=1 new/bin/pytest -m "$1" tests/accelerators
 }

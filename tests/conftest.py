@@ -8,6 +8,7 @@ if "cpu" not in os.environ.get("JAX_PLATFORMS", "cpu") and os.environ["JAX_PLATF
     os.environ["JAX_PLATFORMS"] += ",cpu"
 os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")  # A GPU defaults to TF32.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Several processes share it.
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # PyTorch's threads spin while workers use the cores.
 
 import pytest
 from hypothesis import settings
@@ -19,7 +20,6 @@ settings.load_profile("quick")
 
 # A missing torch is an error, except in the run that proves the package works without it.
 WITHOUT_TORCH = os.environ.get("JAX_EMA_TEST_WITHOUT_TORCH") == "1"
-collect_ignore = ["tpu"]
 collect_ignore_glob = ["*with_torch"] if WITHOUT_TORCH else []
 
 

@@ -6,15 +6,6 @@ from typing import Any
 import jax
 
 
-def compiles_for_tpu() -> bool:
-    """Whether this process has loaded the TPU's compiler, as it does to compile without a TPU."""
-    try:
-        client = importlib.import_module("jaxlib.xla_client")
-        return bool(client.pjrt_plugin_loaded("tpu") and client.pjrt_plugin_initialized("tpu"))
-    except (ImportError, AttributeError):  # A real TPU still shows as the default backend.
-        return False
-
-
 def get_mesh() -> Any:
     """The mesh of `jax.set_mesh`, which may be empty. JAX 0.7 has only a private name for this."""
     if hasattr(jax.sharding, "get_mesh"):

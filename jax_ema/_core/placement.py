@@ -47,14 +47,14 @@ def has_host_memory(leaves: Iterable[Any]) -> bool:
     """Whether the leaves are on an accelerator. On a CPU, host memory is device memory.
 
     JAX aborts there if a donated buffer changes its kind, so a CPU must keep to one. Only a mesh
-    tells a tracer's platform; without one, it is any accelerator that this process has loaded.
+    tells a tracer's platform; without one, it is that of JAX's default device.
     """
     for leaf in filter(lambda leaf: isinstance(leaf, jax.Array), leaves):
         if device := getattr(jax.typeof(leaf).sharding.mesh, "abstract_device", None):
             return bool(device.device_kind != "cpu")
     chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
     platform = getattr(chosen, "platform", chosen) or jax.default_backend()
-    return platform != "cpu" or jax_internals.compiles_for_tpu()
+    return platform != "cpu"
 
 
 def require_host_memory() -> None:

@@ -4,75 +4,34 @@ It shows where each result is kept and whether the step calls back to Python. It
 the compiler accepts the program, or how much memory the program needs.
 """
 
-import inspect
 import re
 
 import jax
+import jax.export
 import optax
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+from abstract_steps import (
+    DEVICE_KINDS,
+    MODELS,
+    OPTIONS,
+    is_average,
+    make_abstract_mesh,
+    make_params,
+    make_step,
+    needs_host_memory,
+)
+from support import stepper, weights
 
 import jax_ema
-from jax_ema._core import placement
 
-needs_host_memory = pytest.mark.skipif(
-    jax.__version_info__ < placement.HOST_NEEDS, reason="It needs host memory."
-)
-DEVICE_KINDS = {"tpu": "TPU v5 lite", "cuda": "NVIDIA H100"}
-SHAPES = {"sliced": (4096, 4096), "small": (256, 256), "bias": (1024,)}
-OPTIONS = [
-    {},
-    {"every": 10, "start": 5},
-    {"debias": True},
-    {"dtype": "bfloat16"},
-    {"compensated": True},
-    {"switch_every": 100},
-    {"mask": lambda params: {name: leaf.ndim > 1 for name, leaf in params.items()}},
-    {"decay": jax_ema.presets.ema_pytorch()},
-    {"decay": {"a": 0.99, "b": jax_ema.schedules.power(sigma_rel=0.1)}},
-]
+WITH_SWITCHING = [*OPTIONS, {"switch_every": 100}]
 # The custom calls that only tell the compiler where an array belongs. A callback is not among them.
 ANNOTATIONS = {"annotate_device_placement", "Sharding"}
 
 
-def make_mesh(platform, count=4):
-    fields = {"device_kind": DEVICE_KINDS[platform], "num_cores": 1, "platform": platform}
-    known = inspect.signature(AbstractDevice).parameters  # Older versions have no `platform`.
-    device = AbstractDevice(**{name: fields[name] for name in known})
-    return AbstractMesh((count,), ("x",), (AxisType.Auto,), abstract_device=device)
-
-
-def make_leaf(shape, dtype, mesh, is_split=True, memory_kind=None):
-    spec = jax.P("x") if shape and is_split else jax.P()
-    sharding = jax.NamedSharding(mesh, spec, memory_kind=memory_kind)
-    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
-
-
-def is_average(name):
-    return bool(re.search(r"\.(weight_ema|residual)\[", name))
-
-
-def lower(function, inputs, platform):
-    return function.trace(*inputs).lower(lowering_platforms=(platform,)).as_text()
-
-
-def lower_step(link, platform, *, count=4, on_host=False, replicated=False, donate=(0, 1)):
-    """An AdamW step that is given gradients. `replicated` leaves all but the average whole."""
-    tx, mesh = optax.chain(optax.adamw(1e-3), link), make_mesh(platform, count)
-
-    def step(params, state, grads):
-        updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state
-
-    def place(path, leaf):
-        if is_average(jax.tree_util.keystr(path)):
-            kind = "pinned_host" if on_host else None
-            return make_leaf(leaf.shape, leaf.dtype, mesh, memory_kind=kind)
-        return make_leaf(leaf.shape, leaf.dtype, mesh, is_split=not replicated)
-
-    params = {name: make_leaf(shape, "f4", mesh, not replicated) for name, shape in SHAPES.items()}
-    state = jax.tree.map_with_path(place, jax.eval_shape(tx.init, params))
-    return lower(jax.jit(step, donate_argnums=donate), (params, state, params), platform)
+def lower_step(link, platform, count=4, **settings):
+    step = make_step(link, "3 leaves", make_abstract_mesh(platform, count), **settings)
+    return step.lower(platform).as_text()
 
 
 def assert_placed(text, *, average_on_host):
@@ -90,15 +49,52 @@ def assert_placed(text, *, average_on_host):
 
 @pytest.mark.parametrize("platform", DEVICE_KINDS)
 @pytest.mark.parametrize("offload", [False, pytest.param(True, marks=needs_host_memory)])
-@pytest.mark.parametrize("options", OPTIONS, ids="-".join)
+@pytest.mark.parametrize("options", WITH_SWITCHING, ids="-".join)
 def test_only_an_offloaded_average_comes_back_on_the_host(options, offload, platform):
     text = lower_step(jax_ema.ema(**options, offload=offload), platform, on_host=offload)
     assert_placed(text, average_on_host=offload)
 
 
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize("platform", DEVICE_KINDS)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"every": 2, "dtype": "bfloat16"},
+        {"compensated": True, "debias": True},
+        {"offload": True},
+    ],
+    ids=str,
+)
+def test_a_step_without_a_mesh_is_exported_with_no_host_callback(platform, options):
+    tx = optax.chain(optax.sgd(0.125), jax_ema.ema(0.75, **options))
+    exported = jax.export.export(stepper(tx), platforms=[platform])((weights(), tx.init(weights())))
+    assert exported.platforms == (platform,)
+    assert not re.search(r"custom_call @\w*callback", exported.mlir_module())
+
+
+@pytest.mark.parametrize("options", WITH_SWITCHING, ids="-".join)
+def test_float32_weights_never_become_float64_where_that_is_allowed(options):
+    """Accelerators are slow at float64. Without x64, JAX makes none, which would prove nothing."""
+    with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64():
+        text = lower_step(jax_ema.ema(**options), "tpu")
+    for shape in MODELS["3 leaves"].values():
+        lengths = "x".join(map(str, shape))
+        assert f"tensor<{lengths}xf32>" in text
+        assert f"tensor<{lengths}xf64>" not in text
+
+
+@pytest.mark.parametrize("platform", DEVICE_KINDS)
+def test_switching_needs_a_branch_only_where_calls_are_skipped(platform):
+    """In a branch, the updates of the whole model exist at once."""
+    assert "stablehlo.case" not in lower_step(jax_ema.ema(switch_every=100), platform)
+    assert "stablehlo.case" in lower_step(jax_ema.ema(switch_every=100, every=10), platform)
+
+
 @pytest.mark.parametrize("platform", DEVICE_KINDS)
 def test_shard_over_keeps_the_compiler_from_splitting_the_weights(platform):
-    text = lower_step(jax_ema.ema(shard_over="x"), platform, replicated=True)
+    text = lower_step(jax_ema.ema(shard_over="x"), platform, axis=None)
     assert_placed(text, average_on_host=False)
     assert 'manual_axes={"x"}' in text
 
@@ -114,10 +110,9 @@ def test_the_average_stays_on_the_host_whatever_is_donated(donate):
 @needs_host_memory
 @pytest.mark.parametrize("count", [1, 4])
 def test_a_new_state_starts_on_the_host(count):
-    mesh = make_mesh("tpu", count)
-    params = {name: make_leaf(shape, "f4", mesh) for name, shape in SHAPES.items()}
-    text = lower(jax.jit(jax_ema.ema(offload=True).init), (params,), "tpu")
-    assert_placed(text, average_on_host=True)
+    params = make_params("3 leaves", make_abstract_mesh("tpu", count))
+    traced = jax.jit(jax_ema.ema(offload=True).init).trace(params)
+    assert_placed(traced.lower(lowering_platforms=("tpu",)).as_text(), average_on_host=True)
 
 
 @needs_host_memory

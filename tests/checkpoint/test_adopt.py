@@ -55,6 +55,7 @@ def go_on(state, steps):
     return repeat(stepper(state.tx), (state.params, state.opt_state), steps)
 
 
+@pytest.mark.usual_cases("concrete-options0", "abstract-options1", "sharded-options2")
 @pytest.mark.parametrize("options", [{}, {"debias": True}, {"compensated": True}])
 @pytest.mark.parametrize("target", ["concrete", "abstract", "sharded"])
 def test_a_field_of_a_train_state(tmp_path, on_cpu, options, target):

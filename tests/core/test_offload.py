@@ -14,6 +14,8 @@ from support import assert_close, assert_same, mesh_of, repeat, spread, stepper,
 import jax_ema
 from jax_ema._core import placement
 
+pytestmark = pytest.mark.optimized
+
 
 def large_weights():
     """Leaves that are sliced along each kind of axis, one with a remainder, and small ones."""
@@ -27,9 +29,10 @@ def chain(**options):
 
 
 # The residual's rate is a power of two, so that a fused multiply-add cannot change its bits.
+@pytest.mark.usual_cases("compensated-None", "dtype-every-Auto", "compensated-Explicit")
 @pytest.mark.parametrize("kind", [None, "Auto", "Explicit"])
 @pytest.mark.parametrize(
-    "options", [{"dtype": "bfloat16", "every": 2}, {"compensated": True}], ids=str
+    "options", [{"dtype": "bfloat16", "every": 2}, {"compensated": True}], ids="-".join
 )
 def test_slices_give_the_same_bits(options, kind, on_cpu):
     params = spread(large_weights(), mesh_of(4, kind)) if kind else large_weights()

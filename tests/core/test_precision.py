@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 from drift import drifting, error, ours
 
+pytestmark = pytest.mark.optimized
+
 
 @pytest.fixture(scope="module")
 def history():

@@ -12,6 +12,7 @@ from support import assert_close, assert_same, gradients, reference, repeat, ste
 import jax_ema
 from jax_ema import schedules
 
+pytestmark = pytest.mark.optimized
 DECAYS = {
     "zero": (0.0, 0.0),
     "one": (1.0, 1.0),

@@ -19,7 +19,7 @@ from support import assert_close, assert_same, reference
 import jax_ema
 from jax_ema import checkpoint, posthoc
 
-pytestmark = pytest.mark.usefixtures("on_cpu")
+pytestmark = [pytest.mark.optimized, pytest.mark.usefixtures("on_cpu")]
 KINDS = ["Auto", "Explicit"]
 SHAPES = {"up": (8, 32), "down": (32, 8), "bias": (32,), "odd": (3, 5), "gain": ()}
 TENSOR_PARALLEL = {"up": P(None, "model"), "down": P("model", None), "bias": P("model")}
@@ -96,6 +96,13 @@ def assert_placed_alike(left, right):
         assert a.sharding.is_equivalent_to(b.sharding, a.ndim), (a.sharding, b.sharding)
 
 
+@pytest.mark.usual_cases(
+    "-data-Auto",
+    "every-dtype-data-model-Auto",
+    "compensated-debias-start-data-model-Explicit",
+    "offload-data-Explicit",
+    "mask-data-model-Auto",
+)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("sizes", [{"data": 4}, {"data": 4, "model": 2}], ids="-".join)
 @pytest.mark.parametrize("options", OPTIONS, ids="-".join)
@@ -196,6 +203,7 @@ class Block(nnx.Module):
         return (jnp.tanh(self.up(x))[:, :, None] * self.down.kernel[...]).sum(1)
 
 
+@pytest.mark.usual_cases("eager-Explicit", "jit-Auto")
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("transform", [lambda f: f, nnx.jit], ids=["eager", "jit"])
 def test_nnx_with_annotated_weights(kind, transform):
@@ -243,6 +251,9 @@ def test_linen_shardings_made_from_the_boxes_keep_the_split():
     assert params["params"]["kernel"].names == ("model", None)
 
 
+@pytest.mark.usual_cases(
+    "None-data-8-True-Auto", "data-None-2-False-Auto", "data-data-2-True-Explicit"
+)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("abstract", [False, True])
 @pytest.mark.parametrize(

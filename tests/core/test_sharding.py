@@ -1,14 +1,12 @@
-"""Placement on 8 virtual devices, in two processes, and in programs lowered for accelerators."""
+"""Placement on 8 virtual devices, and in two processes."""
 
 import os
-import re
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import jax
-import jax.export
 import jax.numpy as jnp
 import optax
 import pytest
@@ -17,7 +15,7 @@ from support import assert_close, assert_same, mesh_of, repeat, spread, stepper,
 import jax_ema
 from jax_ema import checkpoint
 
-pytestmark = pytest.mark.usefixtures("on_cpu")
+pytestmark = [pytest.mark.optimized, pytest.mark.usefixtures("on_cpu")]
 OPTIONS = [{}, {"every": 2, "dtype": "bfloat16"}, {"compensated": True, "debias": True}]
 COLLECTIVES = ("all-reduce", "all-gather", "all-to-all", "collective-permute", "reduce-scatter")
 
@@ -35,9 +33,17 @@ def assert_sharded_like(tree, params):
         assert leaf.sharding.is_equivalent_to(param.sharding, leaf.ndim)
 
 
+@pytest.mark.usual_cases(
+    "-False-Auto",
+    "-True-Explicit",
+    "every-dtype-True-Auto",
+    "compensated-debias-False-Explicit",
+    "offload-every-True-Auto",
+    "offload-every-False-Explicit",
+)
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 @pytest.mark.parametrize("jitted", [False, True])
-@pytest.mark.parametrize("options", [*OPTIONS, {"offload": True, "every": 2}], ids=str)
+@pytest.mark.parametrize("options", [*OPTIONS, {"offload": True, "every": 2}], ids="-".join)
 def test_sharding_is_kept_with_no_collectives_and_one_compilation(kind, jitted, options):
     tx, params = chain(**options), spread(weights(), mesh_of(8, kind))
     carry = params, (jax.jit(tx.init) if jitted else tx.init)(params)
@@ -65,15 +71,6 @@ def test_shard_map(options):
 
     x = spread(jnp.arange(16.0), mesh)
     assert_close(jax.jit(run)(x), x * (3 if options.get("debias") else 2.5))
-
-
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-@pytest.mark.parametrize("options", [*OPTIONS, {"offload": True}], ids=str)
-def test_the_step_lowers_for_accelerators_without_a_host_callback(platform, options):
-    tx = chain(**options)
-    exported = jax.export.export(stepper(tx), platforms=[platform])((weights(), tx.init(weights())))
-    assert exported.platforms == (platform,)
-    assert not re.search(r"custom_call @\w*callback", exported.mlir_module())
 
 
 @pytest.mark.parametrize("offload", [False, True])

@@ -45,6 +45,7 @@ def assert_honest(folder):
     assert measure(folder, 0.97)[0] < 0.1
 
 
+@pytest.mark.usual_cases("100-0.9-0.995", "117-0.995-0.98")
 @pytest.mark.parametrize(("old", "new"), [(0.9, 0.995), (0.995, 0.98), (0.98, 0.95)])
 @pytest.mark.parametrize("restart", [100, 117])
 def test_a_restart_with_another_decay(tmp_path, old, new, restart):
@@ -62,6 +63,9 @@ def test_a_schedule_for_the_whole_run_leaves_nothing_unknown(tmp_path):
     assert error < 0.04 and claimed < 0.04
 
 
+@pytest.mark.usual_cases(
+    "[100]-False-0.995", "[113]-True-power(sigma_rel=0.2)", "[50, 130]-True-0.995"
+)
 @pytest.mark.parametrize("decay", [0.995, schedules.power(sigma_rel=0.2)], ids=repr)
 @pytest.mark.parametrize("debias", [False, True])
 @pytest.mark.parametrize("sets", [[100], [113], [50, 130]], ids=str)

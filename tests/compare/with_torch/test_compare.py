@@ -24,6 +24,7 @@ X = np.random.default_rng(0).normal(size=(5, 8)).astype("f4")
 ported = functools.cache(faults.port)
 
 
+@pytest.mark.usual_cases("Llama", "ResNet")
 @pytest.mark.parametrize("name", faults.SMALL)
 def test_planted_faults_are_located(name):
     pair = ported(name)
@@ -216,6 +217,7 @@ def test_every_differing_setting_is_reported_at_once():
     assert "epsilon" in result.cause and "At 2: GELU has the erf form" in str(result)
 
 
+@pytest.mark.usual_cases("backends.cuda.matmul.fp32_precision = 'tf32'")
 @pytest.mark.parametrize(
     "setting",
     [

@@ -116,6 +116,13 @@ class Original(nn.Module):
         return x
 
 
+@pytest.mark.usual_cases(
+    "einsum-12-Listed",
+    "einsum-32-from_transformers",
+    "fused-16-from_transformers",
+    "loop-12-Listed",
+    "vmap-12-from_transformers",
+)
 @pytest.mark.parametrize("make", [from_transformers, Listed])
 @pytest.mark.parametrize(
     ("style", "width"), [("einsum", 12), ("einsum", D), ("fused", 16), ("loop", 12), ("vmap", 12)]

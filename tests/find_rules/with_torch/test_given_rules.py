@@ -36,6 +36,7 @@ def paste(text):
     return names["rules"]
 
 
+@pytest.mark.usual_cases("all-Llama", "half-DINOv2")
 @pytest.mark.parametrize("name", ["Llama", "DINOv2"])
 @pytest.mark.parametrize("kept", [slice(None), slice(None, None, 2)], ids=["all", "half"])
 def test_any_part_of_the_right_rules_is_completed(name, kept):

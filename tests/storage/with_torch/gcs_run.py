@@ -5,6 +5,7 @@ It is a script, because TensorStore reads its variables only once.
 
 import os
 import socket
+import sys
 
 from gcp_storage_emulator.handlers import objects
 
@@ -40,10 +41,9 @@ def start_emulator():
     return server
 
 
-def main():
+def check_round_trips():
     import numpy as np
     import pytest
-    from destinations import check_one_write
 
     import jax_ema
     from jax_ema import checkpoint, pytorch
@@ -58,6 +58,11 @@ def main():
 
     with pytest.raises(jax_ema.CheckpointError, match="brackets"):
         checkpoint.save("gs://runs/sweep[1]/1", {"w": np.ones(3)})
+
+
+def check_seeded_writes():
+    from destinations import check_one_write
+
     kinds = ["orbax", "orbax", "file", "shards"]
     assert sum(check_one_write("gs://runs/any", seed, kinds, None) for seed in range(10)) > 4
 
@@ -65,6 +70,6 @@ def main():
 if __name__ == "__main__":
     emulator = start_emulator()
     try:
-        main()
+        {"round trips": check_round_trips, "seeded writes": check_seeded_writes}[sys.argv[1]]()
     finally:
         emulator.stop()

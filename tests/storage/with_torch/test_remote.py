@@ -146,10 +146,12 @@ def test_what_cannot_be_opened_says_what_to_do(bucket, cli, monkeypatch):
     assert "`gcs` extra" in cli("inspect gs://runs/absent.pt", 1)
 
 
-def test_files_and_orbax_folders_in_an_emulator_of_gs():
+@pytest.mark.usual_cases("round trips")
+@pytest.mark.parametrize("check", ["round trips", "seeded writes"])
+def test_files_and_orbax_folders_in_an_emulator_of_gs(check):
     script = Path(__file__).with_name("gcs_run.py")
     env = os.environ | {"PYTHONPATH": str(script.parents[2])}
-    subprocess.run([sys.executable, script], check=True, timeout=600, env=env)
+    subprocess.run([sys.executable, script, check], check=True, timeout=600, env=env)
 
 
 def test_a_write_changes_its_destination_and_nothing_else(bucket, tmp_path):

@@ -65,6 +65,12 @@ def save_base(model, form):
         Path("base/config.json").write_text(json.dumps(config))
 
 
+@pytest.mark.usual_cases(
+    *(f"gpt2-tied-.pt-{option}" for option in OPTIONS),
+    *(f"llama-tied-folder-{option}" for option in OPTIONS),
+    "gpt2-untied-folder-both ends",
+    "llama-untied-.pt-saved both",
+)
 @pytest.mark.parametrize("option", OPTIONS)
 @pytest.mark.parametrize("form", ["folder", ".pt"])
 @pytest.mark.parametrize("is_tied", [True, False], ids=["tied", "untied"])
