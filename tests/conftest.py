@@ -15,6 +15,7 @@ from hypothesis import settings
 
 from jax_ema import _cli
 
+pytest_plugins = ["quick_runs"]
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
