@@ -54,19 +54,28 @@ def _list_rivals_for_main(
 
 
 def _pair_fitting(expected: Outputs, actual: Outputs) -> dict[int, Pair]:
-    """By the port's position. Two that belong together but differ in shape differ infinitely."""
+    """The pairs, by the port's position."""
     keys, found, start = [key for key, _ in expected], {}, 0
     for number, (key, array) in enumerate(actual):
-        is_named = key in keys and not key.replace(".", "0").isdecimal()
-        if is_named or len(expected) == len(actual):
-            position = keys.index(key) if is_named else number
-            if is_named or not number or _resemble(expected[position][1], array):
-                nearest = _find_nearest(expected, [position], array)
-                found[number] = nearest or Pair(position, math.inf)
+        if key in keys and not _is_position(key):
+            found[number] = _pair_with(expected, keys.index(key), array)
+        elif len(expected) == len(actual):
+            if number == 0 or _resemble(expected[number][1], array):
+                found[number] = _pair_with(expected, number, array)
         elif nearest := _find_nearest(expected, range(start, len(expected)), array):
             found[number] = nearest
             start = nearest.position + 1
     return found
+
+
+def _is_position(key: str) -> bool:
+    """Whether the key is only a place in nested tuples, such as `1.0`."""
+    return key.replace(".", "0").isdecimal()
+
+
+def _pair_with(expected: Outputs, position: int, array: np.ndarray) -> Pair:
+    """Two outputs that belong together but differ in shape differ infinitely."""
+    return _find_nearest(expected, [position], array) or Pair(position, math.inf)
 
 
 def _find_main(side: Outputs) -> int:

@@ -141,7 +141,8 @@ class UseRecorder(torch_watching.Watcher):
         if not theirs or matrix not in self._names:
             return False
         is_of_layers = all(name.endswith("weight") for name in theirs) and operand in self._names
-        return not is_of_layers and "lora" not in str([*theirs, *self._names[matrix]]).lower()
+        is_of_adapter = any("lora" in name.lower() for name in (*theirs, *self._names[matrix]))
+        return not is_of_layers and not is_of_adapter
 
     def _name(self, bit: int) -> str:
         """Of a tied weight's names, the one in the module that is running."""
