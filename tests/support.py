@@ -1,5 +1,7 @@
 """Small runs and exact comparisons that several test files use."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -93,6 +95,15 @@ def spread(tree, mesh):
         return jax.device_put(leaf, jax.NamedSharding(mesh, jax.P(*spec)))
 
     return jax.tree.map(put, tree)
+
+
+def list_collectives(text):
+    """The operations of a compiled program in which devices exchange data."""
+    return sorted(re.findall(r" (all-\w+|reduce-scatter|collective-permute)[\w-]*\(", text))
+
+
+def allow_float64():
+    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64()
 
 
 class Net(nnx.Module):

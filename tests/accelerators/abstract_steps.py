@@ -154,11 +154,6 @@ def count_device_bytes(tree):
     )
 
 
-def list_collectives(text):
-    """The operations of a compiled program in which devices exchange data."""
-    return sorted(re.findall(r" (all-\w+|reduce-scatter|collective-permute)[\w-]*\(", text))
-
-
 def assert_shardings_come_back(step, compiled):
     after = jax.tree.leaves(compiled.output_shardings)
     for leaf, sharding in zip(step.carried, after, strict=True):

@@ -9,10 +9,9 @@ from abstract_steps import (
     OPTIONS,
     assert_shardings_come_back,
     count_device_bytes,
-    list_collectives,
     make_step,
 )
-from support import mesh_of
+from support import list_collectives, mesh_of
 
 import jax_ema
 

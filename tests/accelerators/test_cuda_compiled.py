@@ -15,13 +15,13 @@ from abstract_steps import (
     OPTIONS,
     assert_shardings_come_back,
     count_device_bytes,
-    list_collectives,
     make_abstract_mesh,
     make_step,
 )
 from jax.experimental import topologies
 from jax.extend import backend
 from jaxlib import xla_client
+from support import list_collectives
 
 import jax_ema
 

@@ -20,7 +20,7 @@ from abstract_steps import (
     make_step,
     needs_host_memory,
 )
-from support import stepper, weights
+from support import allow_float64, stepper, weights
 
 import jax_ema
 
@@ -77,7 +77,7 @@ def test_a_step_without_a_mesh_is_exported_with_no_host_callback(platform, optio
 @pytest.mark.parametrize("options", WITH_SWITCHING, ids="-".join)
 def test_float32_weights_never_become_float64_where_that_is_allowed(options):
     """Accelerators are slow at float64. Without x64, JAX makes none, which would prove nothing."""
-    with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64():
+    with allow_float64():
         text = lower_step(jax_ema.ema(**options), "tpu")
     for shape in MODELS["3 leaves"].values():
         lengths = "x".join(map(str, shape))

@@ -7,7 +7,17 @@ import optax
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_close, assert_same, gradients, reference, repeat, stepper, train, weights
+from support import (
+    allow_float64,
+    assert_close,
+    assert_same,
+    gradients,
+    reference,
+    repeat,
+    stepper,
+    train,
+    weights,
+)
 
 import jax_ema
 from jax_ema import schedules
@@ -110,7 +120,7 @@ def test_integers_booleans_and_keys_are_copied_and_complex_is_averaged():
 
 
 def test_float64_weights_keep_float64_precision():
-    with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64():
+    with allow_float64():
         history = np.random.default_rng(0).normal(size=(20, 3))
         found = averaged(history, 0.9, every=2, debias=True)
         assert_close(found, reference(history, 0.9, every=2, debias=True), 1e-12)

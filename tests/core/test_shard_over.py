@@ -2,7 +2,6 @@
 
 import functools
 import pickle
-import re
 
 import flax
 import jax
@@ -14,7 +13,7 @@ from flax import linen as nn
 from flax import nnx
 from jax import NamedSharding, P
 from orbax.checkpoint import v1 as ocp
-from support import assert_close, assert_same, reference
+from support import assert_close, assert_same, list_collectives, reference
 
 import jax_ema
 from jax_ema import checkpoint, posthoc
@@ -82,9 +81,8 @@ def train(tx, mesh, steps=4, carry=None):
     return carry
 
 
-def list_collectives(step, *inputs):
-    text = step.lower(*inputs).compile().as_text()
-    return sorted(re.findall(r" (all-\w+|reduce-scatter|collective-permute)[\w-]*\(", text))
+def list_step_collectives(step, *inputs):
+    return list_collectives(step.lower(*inputs).compile().as_text())
 
 
 def count_slices(tree):
@@ -115,8 +113,8 @@ def test_the_step_is_the_same_and_each_replica_keeps_its_share(kind, sizes, opti
     params, x = make_params(mesh), make_batch(mesh)
     first = split.init(params)
     with jax.set_mesh(mesh):
-        usual = list_collectives(make_step(plain), params, plain.init(params), x)
-        assert usual and list_collectives(make_step(split), params, first, x) == usual
+        usual = list_step_collectives(make_step(plain), params, plain.init(params), x)
+        assert usual and list_step_collectives(make_step(split), params, first, x) == usual
     found, expected = train(split, mesh), train(plain, mesh)
     assert_placed_alike(found, (params, first))
     assert_same(jax.tree.leaves(found), jax.tree.leaves(expected))
@@ -223,7 +221,7 @@ def test_nnx_with_annotated_weights(kind, transform):
         model, optimizer = transform(make)()
         for _ in range(3):
             step(model, optimizer, make_batch(mesh))
-        return model, optimizer, list_collectives(step, model, optimizer, make_batch(mesh))
+        return model, optimizer, list_step_collectives(step, model, optimizer, make_batch(mesh))
 
     with jax.set_mesh(mesh):
         model, optimizer, collectives = run(chain(shard_over="data"))

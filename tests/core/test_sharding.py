@@ -48,7 +48,8 @@ def test_sharding_is_kept_with_no_collectives_and_one_compilation(kind, jitted, 
     tx, params = chain(**options), spread(weights(), mesh_of(8, kind))
     carry = params, (jax.jit(tx.init) if jitted else tx.init)(params)
     step = stepper(tx)
-    assert not any(word in step.lower(carry).compile().as_text() for word in COLLECTIVES)
+    program = step.lower(carry).compile().as_text()
+    assert not any(word in program for word in COLLECTIVES)
     for _ in range(3):
         for tree in (*carry[1][1].weight_ema.values(), *carry[1][1].residual.values()):
             assert_sharded_like(tree, carry[0])
