@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jax_ema._core import blend, masks, paths, placement, splitting, timing
+from jax_ema._core import blend, branching, masks, paths, placement, splitting, timing
 from jax_ema._core import state as states
 from jax_ema._core.blend import Call, Window
 from jax_ema._core.decay import Schedule, standard_promotion
-from jax_ema._core.offloading import Pipeline, Update
+from jax_ema._core.offloading import Pipeline
 from jax_ema._core.paths import Path
 from jax_ema._core.splitting import Axes, Split
 from jax_ema._core.state import FRESH, OFFLOADED, WeightEmaState
@@ -154,30 +154,30 @@ class Averaging:
         """One average and its residual, after the call."""
         averages, residuals = paths.named(old[0]), paths.named(old[1])
         stored = {path: (average, residuals.get(path)) for path, average in averages.items()}
-        update = functools.partial(_update_leaf, name, call)
         moves = any(map(placement.on_host, averages.values()))
         if moves or (self.offload and not _was_left_on_device(averages)):
             # A branch even if it is always taken, so that the gradients are freed before it begins.
-            pipeline = Pipeline(update, moves or placement.has_host_memory(weights.values()))
-            run = functools.partial(pipeline.run, weights=weights)
-            new = jax.lax.cond(
-                _hide(call.rate > 0, call.turn), run, lambda same: same, pipeline.send(stored)
-            )
+            pipeline = Pipeline(moves or placement.has_host_memory(weights.values()))
+
+            def run(stored: Leaves, weights: Leaves, call: Call) -> Leaves:
+                return pipeline.run(functools.partial(_update_leaf, name, call), stored, weights)
+
+            acts = _hide(call.rate > 0, call.turn)
+            new = branching.run_if(acts, run, pipeline.send(stored), weights, call)
         else:
-            new = self._update_on_device(name, update, stored, weights, call)
+            new = self._update_on_device(name, stored, weights, call)
         return [paths.replace(old[i], {path: new[path][i] for path in new}) for i in (0, 1)]
 
-    def _update_on_device(
-        self, name: str, update: Update, stored: Leaves, weights: Leaves, call: Call
-    ) -> Any:
-        def act(stored: Leaves) -> Leaves:
+    def _update_on_device(self, name: str, stored: Leaves, weights: Leaves, call: Call) -> Any:
+        def act(stored: Leaves, weights: Leaves, call: Call) -> Leaves:
             return {
-                path: update(path, arrays, weights[path], None) for path, arrays in stored.items()
+                path: _update_leaf(name, call, path, arrays, weights[path], None)
+                for path, arrays in stored.items()
             }
 
         if timing.is_fixed(self.every, 1) and self.schedules[name]._stride == 1:
-            return act(stored)
-        return jax.lax.cond(call.rate > 0, act, lambda same: same, stored)
+            return act(stored, weights, call)
+        return branching.run_if(call.rate > 0, act, stored, weights, call)
 
     def _call(self, name: str, rate: jax.Array, count: jax.Array, filled: jax.Array) -> Call:
         schedule = self.schedules[name]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from jax_ema._core import blend, paths, placement, splitting, timing
+from jax_ema._core import blend, branching, paths, placement, splitting, timing
 from jax_ema._core import decay as decays
 from jax_ema._core.averaging import Averaging, Leaves
 from jax_ema._core.decay import Decay
@@ -197,11 +197,13 @@ def _step(
     now = (since > 0) & (since % switch_every == 0)
     usual = {path: steps[path] for path, w in moved.items() if blend.is_averaged(w)}
     split = averaging.find_split(new, state)
-    switch = functools.partial(_switch, moved, state, averaging.offload, split)
+    switch = functools.partial(_switch, averaging.offload, split)
+    (average,) = map(paths.named, state.weight_ema.values())
     if averaging.offload or split or not timing.is_fixed(averaging.every, 1):
-        return jax.lax.cond(now, switch, lambda same: same, usual), state
+        return branching.run_if(now, switch, usual, moved, average), state
     # The average has just been read, and a branch would hold all the updates at once.
-    return jax.tree.map(functools.partial(jnp.where, now), switch(usual), usual), state
+    switched = switch(usual, moved, average)
+    return jax.tree.map(functools.partial(jnp.where, now), switched, usual), state
 
 
 def _is_number(weight: jax.Array, step: jax.Array) -> bool:
@@ -209,10 +211,9 @@ def _is_number(weight: jax.Array, step: jax.Array) -> bool:
 
 
 def _switch(
-    old: Leaves, state: WeightEmaState, offload: bool, split: Split | None, steps: Leaves
+    offload: bool, split: Split | None, steps: Leaves, old: Leaves, average: Leaves
 ) -> Leaves:
     """The updates that move the weights onto the average."""
-    (average,) = map(paths.named, state.weight_ema.values())
     moves = offload and placement.has_host_memory(old.values())
     switched: Leaves = {}
     for path, step in steps.items():

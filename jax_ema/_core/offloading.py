@@ -19,7 +19,7 @@ from jax_ema._core.paths import Path
 # From a leaf's path, its stored arrays, its weight and its window to the new stored arrays.
 Update = Callable[[Path, Any, jax.Array, Window | None], Any]
 Cut = tuple[tuple[int, ...], int, int]
-_PIECES = 48  # Of the model. Two come in while two go out.
+_PIECES = 48  # Of the model. One comes in while another goes out.
 _FEWEST_ELEMENTS = 2**16  # A smaller transfer is mostly latency.
 _TILE_ROWS, _TILE_COLUMNS = 16, 128
 
@@ -28,10 +28,12 @@ _TILE_ROWS, _TILE_COLUMNS = 16, 128
 class Pipeline:
     """`moves` is False on a CPU, whose host memory is its device memory."""
 
-    update: Update
     moves: bool
 
-    def run(self, stored: dict[Path, Any], weights: dict[Path, Any]) -> dict[Path, Any]:
+    def run(
+        self, update: Update, stored: dict[Path, Any], weights: dict[Path, Any]
+    ) -> dict[Path, Any]:
+        """The stored arrays of every leaf, after the update."""
         sizes = {path: weights[path].size for path in stored}
         piece = max(sum(sizes.values()) // _PIECES, _FEWEST_ELEMENTS)
         done: list[dict[Path, Any]] = []
@@ -39,10 +41,12 @@ class Pipeline:
         for group in _group(sizes, piece):
             old = {path: stored[path] for path in group}
             is_large = sizes[group[0]] > piece
-            wait = 1 if is_large or was_large else 2
-            if len(done) >= wait:
-                old, done[-wait:] = lax.optimization_barrier((old, done[-wait:]))
-            done.append({p: self._advance(p, old[p], weights[p], piece) for p in group})
+            # A group may come in while the one before it goes out, unless either is large. It
+            # waits for the two before that, and so for all the earlier ones.
+            awaited = slice(-3, None if is_large or was_large else -1)
+            if done[awaited]:
+                old, done[awaited] = lax.optimization_barrier((old, done[awaited]))
+            done.append({p: self._advance(update, p, old[p], weights[p], piece) for p in group})
             was_large = is_large
         return {path: arrays for group in done for path, arrays in group.items()}
 
@@ -52,10 +56,12 @@ class Pipeline:
     def _fetch(self, arrays: Any) -> Any:
         return jax.tree.map(lambda array: placement.to_device(array, self.moves), arrays)
 
-    def _advance(self, path: Path, stored: Any, weight: jax.Array, piece: int) -> Any:
+    def _advance(
+        self, update: Update, path: Path, stored: Any, weight: jax.Array, piece: int
+    ) -> Any:
         cut = _choose_cut(weight, piece)
         if cut is None:
-            return self.send(self.update(path, self._fetch(stored), weight, None))
+            return self.send(update(path, self._fetch(stored), weight, None))
         view, axis, width = cut
 
         def advance_slice(stored: Any, start: Any, size: int) -> Any:
@@ -70,7 +76,7 @@ class Pipeline:
                 )
 
             old, window = self._fetch(jax.tree.map(take, stored)), Window(view, axis, start)
-            new = self.update(path, old, take(weight.reshape(view)), window)
+            new = update(path, old, take(weight.reshape(view)), window)
             return jax.tree.map(put, stored, self.send(new))
 
         whole, rest = divmod(view[axis], width)

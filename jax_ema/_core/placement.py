@@ -43,18 +43,29 @@ def on_host(array: Any) -> bool:
     return getattr(getattr(array, "sharding", None), "memory_kind", None) == HOST
 
 
+def find_platform(leaves: Iterable[Any]) -> str:
+    """Whether the leaves are on a "cpu", a "tpu" or a "gpu".
+
+    Only a mesh tells a tracer's platform; without one, it is that of JAX's default device.
+    """
+    kind = _find_device_kind(leaves).lower()
+    return next((platform for platform in ("cpu", "tpu") if kind.startswith(platform)), "gpu")
+
+
+def _find_device_kind(leaves: Iterable[Any]) -> str:
+    for leaf in filter(lambda leaf: isinstance(leaf, jax.Array), leaves):
+        if device := getattr(jax.typeof(leaf).sharding.mesh, "abstract_device", None):
+            return str(device.device_kind)
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return str(getattr(chosen, "platform", chosen) or jax.default_backend())
+
+
 def has_host_memory(leaves: Iterable[Any]) -> bool:
     """Whether the leaves are on an accelerator. On a CPU, host memory is device memory.
 
-    JAX aborts there if a donated buffer changes its kind, so a CPU must keep to one. Only a mesh
-    tells a tracer's platform; without one, it is that of JAX's default device.
+    JAX aborts there if a donated buffer changes its kind, so a CPU must keep to one.
     """
-    for leaf in filter(lambda leaf: isinstance(leaf, jax.Array), leaves):
-        if device := getattr(jax.typeof(leaf).sharding.mesh, "abstract_device", None):
-            return bool(device.device_kind != "cpu")
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
-    platform = getattr(chosen, "platform", chosen) or jax.default_backend()
-    return platform != "cpu"
+    return find_platform(leaves) != "cpu"
 
 
 def require_host_memory() -> None:

@@ -89,6 +89,18 @@ def test_little_of_the_average_can_be_in_flight(traced):
 
 
 @pytest.mark.parametrize(
+    "traced", [case for case in OFFLOADED if case[0] == "140 leaves"], ids=str, indirect=True
+)
+def test_a_group_may_come_in_while_the_one_before_goes_out(traced):
+    fetches = list_fetches(traced[0])
+    waits = list(dict.fromkeys(fetch.after for fetch in fetches))  # A group's fetches share theirs.
+    starts = [[fetch.after for fetch in fetches].index(awaited) for awaited in waits]
+    assert len(starts) > 40
+    for start in starts[1:]:
+        assert start - 1 not in fetches[start].after
+
+
+@pytest.mark.parametrize(
     "traced", [case for case in OFFLOADED if case[0] != "140 leaves"], ids=str, indirect=True
 )
 def test_no_slice_cuts_a_tile(traced):
