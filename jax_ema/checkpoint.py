@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from jax_ema._convert import loading
-from jax_ema._core import paths
+from jax_ema._core import paths, taking
 from jax_ema._core import state as states
 from jax_ema._errors import CheckpointError
 from jax_ema._orbax import restoring, saving
@@ -38,7 +38,14 @@ def save(path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False) ->
     Raises:
         CheckpointError: The folder exists, holds other files, or is being written.
     """
-    saving.begin_save(path, tree, overwrite=overwrite)()
+    saving.begin_save(path, tree, overwrite=overwrite, metadata=_describe_misplaced(tree))()
+
+
+def _describe_misplaced(tree: Any) -> dict[str, Any] | None:
+    """Storage loses the classes and the empty states that show a link not to be last."""
+    culprits = {at: taking.find_culprit(tree, at) for at in states.find(tree)}
+    found = {".".join(at): ".".join(by) for at, by in culprits.items() if by is not None}
+    return {"misplaced": found} if found else None
 
 
 def restore(
@@ -133,6 +140,7 @@ def load_ema(
         name: Which average, where there are several.
         step: The step to take from a folder; by default the latest finished one.
         at: The path of a subtree, such as `"generator"`, where there are several optimizers.
+            A link's own path gives its average wherever it stood in the chain.
         unreplicate: Drop the device axis that `pmap` left on every leaf. It also goes if `like`
             lacks it.
 
@@ -140,7 +148,8 @@ def load_ema(
         The average, in the form of `like`.
 
     Raises:
-        CheckpointError: The checkpoint has no such average, or it does not fit `like`.
+        CheckpointError: The checkpoint has no such average, or it does not fit `like`; or it is
+            wrong, as in `ema_params`.
     """
     ckpt = read(path, step=step, at=at, unreplicate=unreplicate)
     shapes = {getattr(leaf, "shape", ()) for leaf in paths.named(paths.split_nnx(like)[0]).values()}

@@ -7,14 +7,17 @@ and the average is neither read nor written.
 >>> link = jax_ema.ema(jax_ema.presets.diffusers(use_ema_warmup=True))
 """
 
+import dataclasses
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jax_ema import schedules
-from jax_ema._core.decay import Schedule, as_schedule, number, positive, whole
+from jax_ema._core import timing
+from jax_ema._core.decay import Schedule, as_schedule, is_traced, number, positive, setting
 
 __all__ = [
     "averaged_model",
@@ -57,9 +60,12 @@ def ema_pytorch(
         ValueError: An argument is out of its range.
     """
     beta, floor = number("beta", beta, 0, 1), number("min_value", min_value, 0, 1)
-    ramp = schedules.inverse(beta, inv_gamma, power, 1 if beta == 1 else min(floor, beta))
-    every = whole("update_every", update_every, 1)
-    return _copying_first("ema_pytorch", ramp._formula, update_after_step, every)
+    xp = jnp if is_traced(beta) or is_traced(floor) else np
+    least = xp.where(beta == 1, 1.0, xp.minimum(floor, beta))
+    ramp = schedules.inverse(beta, inv_gamma, power, least)
+    every = setting("update_every", update_every, 1)
+    schedule = _copying_first("ema_pytorch", ramp._formula, update_after_step, every)
+    return dataclasses.replace(schedule, _has_own_switch=True)
 
 
 def karras_ema(
@@ -79,7 +85,7 @@ def karras_ema(
         ValueError: An argument is out of its range.
     """
     profile = schedules.power(sigma_rel=sigma_rel, gamma=gamma)
-    every = whole("update_every", update_every, 1)
+    every = setting("update_every", update_every, 1)
     return _copying_first("karras_ema", lambda xp, t: profile._formula(xp, t + 1), every=every)
 
 
@@ -148,7 +154,8 @@ def lit_ema(
     Raises:
         ValueError: An argument is out of its range.
     """
-    rounded = float(np.float32(number("decay", decay, 0, 1)))
+    decay = number("decay", decay, 0, 1)
+    rounded = decay if is_traced(decay) else float(np.float32(decay))
     return torch_ema(rounded, use_num_upates and use_num_updates)
 
 
@@ -218,7 +225,7 @@ def mmengine(momentum: float = 0.0002, interval: int = 1, gamma: float | None = 
     def formula(xp: ModuleType, t: Any) -> Any:
         return momentum if scale is None else xp.maximum(momentum, scale / (scale + t))
 
-    return _copying_first("mmengine", formula, every=whole("interval", interval, 1))
+    return _copying_first("mmengine", formula, every=setting("interval", interval, 1))
 
 
 def mmdetection(momentum: float = 0.0002, gamma: float = 2000, interval: int = 1) -> Schedule:
@@ -239,7 +246,7 @@ def mmdetection(momentum: float = 0.0002, gamma: float = 2000, interval: int = 1
     return _copying_first(
         "mmdetection",
         lambda xp, t: (1 - momentum) * xp.exp(-(t + 1.0) / scale) + momentum,
-        every=whole("interval", interval, 1),
+        every=setting("interval", interval, 1),
     )
 
 
@@ -311,10 +318,10 @@ def _at_least(min_decay: float, schedule: Schedule) -> _Formula:
 
 def _copying_first(name: str, formula: _Formula, after: int = 0, every: int = 1) -> Schedule:
     """Acts when `t % every == 0`: a copy while `t <= after`, then the formula at `t - after`."""
-    after = whole("update_after_step", after, 0)
+    after = setting("update_after_step", after, 0)
 
     def rate(xp: ModuleType, t: Any) -> Any:
         acting = xp.where(t <= after, 1.0, formula(xp, xp.maximum(t - after, 1)))
-        return acting if every == 1 else xp.where(t % every == 0, acting, 0.0)
+        return acting if timing.is_fixed(every, 1) else xp.where(t % every == 0, acting, 0.0)
 
     return Schedule(f"presets.{name}(...)", rate, _stride=every)

@@ -1,7 +1,8 @@
 """Decays as functions of the count t = 0, 1, ...
 
 Each is an ordinary Optax-style schedule. Each also gives the update rule `1 - decay` at full
-relative precision, which a decay in float32 cannot.
+relative precision, which a decay in float32 cannot. Their arguments may be traced, so they can be
+swept with `jax.vmap` and `optax.inject_hyperparams`.
 
 >>> from jax_ema import schedules
 >>> float(schedules.uniform()(3))
@@ -12,13 +13,15 @@ import math
 from types import ModuleType
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
-from jax_ema._core.decay import Schedule, number, positive
+from jax_ema._core.decay import Schedule, is_traced, number, positive, ramp, unless_traced
 
 __all__ = ["Schedule", "cosine", "half_life", "inverse", "power", "uniform", "warmup"]
 
 _WIDEST = 12**-0.5  # The sigma_rel of a plain mean.
+_NEWTON_STEPS = 10  # The widest profile is the slowest, and reaches float64's precision in 9.
 
 
 def warmup(decay: float, offset: float = 10) -> Schedule:
@@ -34,11 +37,8 @@ def warmup(decay: float, offset: float = 10) -> Schedule:
     Raises:
         ValueError: An argument is out of its range.
     """
-    floor, offset = 1 - number("decay", decay, 0, 1), number("offset", offset, 1)
-    return Schedule(
-        f"warmup({decay}, offset={offset})",
-        lambda xp, t: xp.maximum(floor, (offset - 1) / (t + offset)),
-    )
+    offset = number("offset", offset, 1)
+    return ramp(f"warmup({decay}, offset={offset})", number("decay", decay, 0, 1), offset)
 
 
 def inverse(
@@ -64,6 +64,7 @@ def inverse(
     return Schedule(
         f"inverse({decay}, inv_gamma={inv_gamma}, power={power}, min_decay={min_decay})",
         lambda xp, t: xp.clip((1 + t / inv_gamma) ** -power, 1 - decay, 1 - min_decay),
+        _least_rate=unless_traced(1 - decay),
     )
 
 
@@ -148,11 +149,23 @@ def uniform() -> Schedule:
     return Schedule("uniform()", lambda xp, t: 1 / (t + 1.0))
 
 
-def _gamma(sigma_rel: float) -> float:
+def _gamma(sigma_rel: Any) -> Any:
     """Solves `sigma_rel ** 2 == (gamma + 1) / ((gamma + 2) ** 2 * (gamma + 3))`."""
-    if positive("sigma_rel", sigma_rel) > round(_WIDEST, 4):
+    width = positive("sigma_rel", sigma_rel)
+    if is_traced(width):
+        return _solve_traced_gamma(number("sigma_rel", width, 0, round(_WIDEST, 4)))
+    if width > round(_WIDEST, 4):
         raise ValueError(
             f"sigma_rel must be at most {_WIDEST:.4f}, a plain mean's width, not {sigma_rel}."
         )
-    k = float(sigma_rel) ** -2
+    k = width**-2
     return max(0.0, float(np.roots([1, 7, 16 - k, 12 - k]).real.max()))
+
+
+def _solve_traced_gamma(width: Any) -> Any:
+    """The same root by Newton's method, since `jnp.roots` does not run on every device."""
+    k, gamma = width**-2, 1 / width
+    for _ in range(_NEWTON_STEPS):
+        value = (gamma + 2) ** 2 * (gamma + 3) - k * (gamma + 1)
+        gamma -= value / ((gamma + 2) * (3 * gamma + 8) - k)
+    return jnp.maximum(gamma, 0)

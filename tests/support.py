@@ -117,6 +117,11 @@ class Net(nnx.Module):
         return self.layers[1](self.drop(self.norm(self.layers[0](x))))
 
 
+def without_keys(model):
+    """A model's state, less the random keys, which `ema_model` replaces."""
+    return nnx.state(model, nnx.Not(nnx.RngKey))
+
+
 @nnx.jit
 def nnx_step(model, optimizer):
     x = jnp.sin(jnp.arange(24.0)).reshape(6, 4)

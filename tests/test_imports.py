@@ -17,11 +17,11 @@ READ = INDEX | {"_optimizers", "_layouts", "_read"}
 MAY_IMPORT = {
     "_weights": {"_errors"},
     "_storage": {"_errors"},
-    "_core": {"_errors"},
+    "_core": {"_errors", "_chains"},
     "_formats": BASE,
     "_index": INDEX,
     "_optimizers": INDEX,
-    "_layouts": INDEX | {"_optimizers"},
+    "_layouts": INDEX | {"_optimizers", "_chains"},
     "_read": READ,
     "_orbax": BASE | {"_core", "_formats"},
     "_write": READ | {"_orbax"},

@@ -77,9 +77,10 @@ def load_leaf(path: Path, tensor: Tensor, like: Any) -> Any:
     region, sharding = tensor.region, placement.sharding_of(like)
     if region is None or sharding is None or not _is_read_in_shards(tensor, like):
         return _place(path, tensor.load(), like)
-    return jax.make_array_from_callback(
+    array = jax.make_array_from_callback(
         tensor.shape, sharding, lambda index: _cast_like(path, region(index or ()), like)
     )
+    return placement.keep_ref(array, like)
 
 
 def _is_read_in_shards(tensor: Tensor, like: Any) -> bool:

@@ -200,7 +200,7 @@ def _fetch(leaf: Leaf) -> np.ndarray:
     if placement.is_abstract(leaf.value):
         raise TypeError(f"{'.'.join(leaf.key)} is abstract. from_flax needs a model with values.")
     if getattr(leaf.value, "is_fully_addressable", True):
-        return np.asarray(leaf.value)
+        return np.asarray(placement.read_ref(leaf.value))
     from jax.experimental import multihost_utils
 
     return np.asarray(multihost_utils.process_allgather(leaf.value, tiled=True))

@@ -5,14 +5,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jax_ema._core import placement
 
 Carried = TypeVar("Carried")
-# Before this version, XLA's GPU compiler replicates what leaves a branch on an Auto mesh. That of
-# 0.10.2 also copies whatever passes through a branch, even on one device.
-_GPU_BRANCHES_NEED = (0, 12, 1)
 
 
 def run_if(
@@ -22,8 +21,11 @@ def run_if(
 
     Every array that the function needs must be among its arguments.
     """
-    is_gpu = placement.find_platform(jax.tree.leaves((carried, operands))) == "gpu"
-    run = _loop if is_gpu and jax.__version_info__ < _GPU_BRANCHES_NEED else _branch
+    # Around a branch, XLA's GPU compiler may copy the arrays that pass through. Before jax 0.12 it
+    # also replicates them on an Auto mesh.
+    run = (
+        _loop if placement.find_platform(jax.tree.leaves((carried, operands))) == "gpu" else _branch
+    )
     result: Carried = run(function, condition, carried, operands)
     return result
 
@@ -47,3 +49,20 @@ def _loop(function: Callable[..., Any], condition: jax.Array, carried: Any, oper
 def _differentiate_loop(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
     """JAX has no reverse derivative of such a loop, so this is the branch's."""
     return jax.jvp(functools.partial(_branch, function), primals, tangents)
+
+
+def hide_true(number: jax.Array) -> jax.Array:
+    """True, in a form that XLA cannot work out while it compiles. `number` is any traced count."""
+    return number > np.iinfo(np.int32).min
+
+
+def hide(scalars: Carried, number: jax.Array, beside: Any) -> Carried:
+    """The same scalars, which XLA then does not fold into the kernels of the arrays `beside`."""
+    hidden: Carried
+    if placement.find_platform(jax.tree.leaves(beside)) != "cpu":
+        hidden = lax.optimization_barrier(scalars)
+    else:  # Its compiler drops barriers before it fuses.
+        hidden = lax.cond(
+            hide_true(number), lambda: scalars, lambda: jax.tree.map(jnp.zeros_like, scalars)
+        )
+    return hidden

@@ -15,6 +15,9 @@ import numpy as np
 
 Decay = float | jax.Array | Callable[[Any], Any]
 DEFAULT_NAME = "ema"
+BAD_DECAY = "a decay above 1, or NaN, which would freeze the average"
+_HIGHEST_DECAY = 1 + 1e-6  # A schedule that ends at 1 may round to a little more.
+_FAR_COUNTS = (10**9, 11 * 10**8)  # Beyond any run, where a schedule has levelled off if it does.
 
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -37,11 +40,14 @@ class Schedule:
 
     _text: str
     # From (numpy or jax.numpy, integer counts) to rates. Training evaluates it with JAX, and
-    # post-hoc averaging with NumPy in float64.
+    # post-hoc averaging with NumPy in float64. The rate of a decay that is not allowed is NaN.
     _formula: Callable[[ModuleType, Any], Any]
-    _stride: int = 1  # It acts on one call in so many.
+    _stride: Any = 1  # It acts on one call in so many.
     _constant: Any = None
-    _gamma: float | None = None
+    _gamma: Any = None
+    _least_rate: float = 0  # Of the calls on which it acts, as far as that is known.
+    _has_own_switch: bool = False  # Its library has a `switch_every`, which counts calls from 0.
+    _function: Callable[[Any], Any] | None = None  # The caller's own, if it wraps one.
 
     @standard_promotion
     def __call__(self, count: Any) -> jax.Array:
@@ -65,7 +71,48 @@ class Schedule:
 
 def rates64(schedule: Schedule, counts: np.ndarray) -> np.ndarray:
     with np.errstate(divide="ignore"):
-        return np.broadcast_to(np.asarray(schedule._formula(np, counts), np.float64), counts.shape)
+        rates = np.broadcast_to(np.asarray(schedule._formula(np, counts), np.float64), counts.shape)
+    if np.isnan(rates).any():
+        raise ValueError(f"At count {counts[np.isnan(rates)][0]}, {schedule} gives {BAD_DECAY}.")
+    return rates
+
+
+def check_ends(schedule: Schedule) -> None:
+    """Raises if the caller's own function starts at a bad decay, or levels off at one.
+
+    One that only passes 1 may do so after the run's last step. Readers refuse it if it did not.
+    """
+    if schedule._function is None:
+        return
+    decays = [schedule._function(jnp.int32(count)) for count in (0, *_FAR_COUNTS)]
+    if any(map(is_traced, decays)):
+        return
+    first, late, later = map(float, decays)
+    for verb, decay in {"starts": first, "ends": late if late == later < math.inf else 1}.items():
+        if not decay <= _HIGHEST_DECAY:
+            raise ValueError(f"The schedule {verb} at {decay:.6g}: {BAD_DECAY}. Correct it.")
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def unless_traced(rate: Any) -> float:
+    """A lower bound on rates, for `Schedule`."""
+    return 0 if is_traced(rate) else rate
+
+
+def ramp(text: str, decay: Any, offset: Any) -> Schedule:
+    """`min(decay, (t + 1) / (t + offset))`."""
+    floor = 1 - decay
+    return Schedule(
+        text,
+        lambda xp, t: xp.maximum(floor, (offset - 1) / (t + offset)),
+        _least_rate=unless_traced(floor),
+    )
+
+
+DEFAULT = ramp("warmup(0.9999, offset=10.0)", 0.9999, 10.0)
 
 
 def as_schedule(decay: Decay) -> Schedule:
@@ -77,11 +124,8 @@ def as_schedule(decay: Decay) -> Schedule:
         return _from_callable(decay)
     if isinstance(decay, jax.Array) and jnp.issubdtype(decay.dtype, jnp.floating):
         _require_precision(decay)
-    if isinstance(decay, jax.core.Tracer):
-        rate: Any = 1 - decay.astype(jnp.result_type(float))
-    else:
-        rate = 1 - number("decay", decay, 0, 1)
-    return Schedule(str(decay), lambda xp, t: rate, _constant=rate)
+    rate = _to_rate(decay) if is_traced(decay) else 1 - number("decay", decay, 0, 1)
+    return Schedule(str(decay), lambda xp, t: rate, _constant=rate, _least_rate=unless_traced(rate))
 
 
 def by_name(decay: Decay | Mapping[str, Decay]) -> dict[str, Schedule]:
@@ -98,12 +142,19 @@ def _from_callable(schedule: Callable[[Any], Any]) -> Schedule:
         decay = jnp.asarray(schedule(count))
         if jnp.issubdtype(decay.dtype, jnp.floating):
             _require_precision(decay)
-        return jnp.nan_to_num(jnp.clip(1.0 - decay, 0, 1))
+        return _to_rate(decay)
 
     def formula(xp: ModuleType, t: Any) -> Any:
         return rate(t) if t.ndim == 0 else jax.vmap(rate)(t)
 
-    return Schedule(repr(schedule), formula)
+    return Schedule(repr(schedule), formula, _function=schedule)
+
+
+@standard_promotion
+def _to_rate(decay: Any) -> jax.Array:
+    """A decay below 0, as `1 - 1 / t` gives at first, is a copy."""
+    rate = 1 - decay.astype(jnp.result_type(float))
+    return jnp.where(decay <= _HIGHEST_DECAY, jnp.where(rate < 0, 0, jnp.minimum(rate, 1)), jnp.nan)
 
 
 def _require_precision(decay: jax.Array) -> None:
@@ -114,8 +165,13 @@ def _require_precision(decay: jax.Array) -> None:
         )
 
 
-def number(name: str, value: Any, low: float = 0, high: float = math.inf) -> float:
-    """Checks an argument that must be a finite number in [low, high]."""
+def number(name: str, value: Any, low: float = 0, high: Any = math.inf) -> Any:
+    """Checks an argument that must be a finite number in [low, high].
+
+    A traced one cannot be checked yet. It becomes NaN where it is wrong, which readers refuse.
+    """
+    if is_traced(value) or is_traced(high):
+        return _check_traced(value, low, high)
     dtype, value = getattr(value, "dtype", None), _scalar(value)
     is_narrow = isinstance(value, float) and getattr(dtype, "itemsize", 4) < 4
     if is_narrow and value == high == 1:
@@ -131,10 +187,26 @@ def number(name: str, value: Any, low: float = 0, high: float = math.inf) -> flo
     return float(value)
 
 
-def positive(name: str, value: Any) -> float:
-    if number(name, value, -math.inf) <= 0:
+def _check_traced(value: Any, low: float, high: Any) -> jax.Array:
+    is_decay = is_traced(high) or high == 1
+    if is_decay and is_traced(value) and jnp.issubdtype(value.dtype, jnp.floating):
+        _require_precision(value)
+    value = jnp.asarray(value, jnp.result_type(float))
+    return jnp.where((low <= value) & (value <= high) & jnp.isfinite(value), value, jnp.nan)
+
+
+def positive(name: str, value: Any) -> Any:
+    checked = number(name, value, -math.inf)
+    if is_traced(checked):
+        return jnp.where(checked > 0, checked, jnp.nan)
+    if checked <= 0:
         raise ValueError(f"{name} must be above 0, not {value!r}.")
-    return float(value)
+    return checked
+
+
+def setting(name: str, value: Any, low: int) -> Any:
+    """As `whole`, for an argument that `vmap` or `optax.inject_hyperparams` may trace."""
+    return value if is_traced(value) else whole(name, value, low)
 
 
 def whole(name: str, value: Any, low: int) -> int:

@@ -9,12 +9,16 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from jax_ema._core import blend, branching, paths, placement, splitting, timing
 from jax_ema._core import decay as decays
+from jax_ema._core import paths, placement, splitting, stepping, switching
 from jax_ema._core.averaging import Averaging, Leaves
 from jax_ema._core.decay import Decay
-from jax_ema._core.splitting import Split
 from jax_ema._core.state import WeightEmaState
+
+_USE_AVERAGER = (
+    "To average a tree that you pass in, as with optax.ema, use jax_ema.averager(...) and its "
+    "update(tree, state)."
+)
 
 
 class Averager(NamedTuple):
@@ -25,7 +29,7 @@ class Averager(NamedTuple):
 
 
 def ema(
-    decay: Decay | Mapping[str, Decay] = 0.9999,
+    decay: Decay | Mapping[str, Decay] = decays.DEFAULT,
     *,
     every: int = 1,
     start: int = 0,
@@ -39,9 +43,10 @@ def ema(
 ) -> optax.GradientTransformationExtraArgs:
     """Keeps a moving average of the weights. Make it the last link of `optax.chain`.
 
-    The average starts as a copy of the weights. Each call does `e += (1 - decay) * (p - e)`,
-    where `p` is the weights after this step, and passes the updates through. Integer, boolean
-    and key leaves are copied. A non-finite element never enters the average.
+    The average starts as a copy of the `params` of the first call, so weights may be loaded after
+    `init`. Each call does `e += (1 - decay) * (p - e)`, where `p` is the weights after this step,
+    and passes the updates through. Integer, boolean and key leaves are copied. A non-finite
+    element never replaces a finite one, and gives way to the first finite weight.
 
     `optax.ema` is something else: it averages the updates.
 
@@ -54,18 +59,19 @@ def ema(
 
     Args:
         decay: A number in [0, 1]; or a schedule, given 0 on the first call after `start`; or a dict
-            of those by name, for several averages.
+            of those by name, for several averages. The default is `schedules.warmup(0.9999)`.
         every: Act on each k-th call after `start`, with the product of the k decays.
         start: For this many calls the average is a copy of the weights.
         debias: Give the starting copy no share.
         mask: As in `optax.masked`, or an NNX filter such as `nnx.LoRAParam`. Leaves that are left
-            out take no memory.
+            out take no memory. It must select some.
         dtype: The storage type; by default the leaf's own, but at least float32. bfloat16 is
             dithered, reproducibly.
         compensated: Carry the rounding error, so that steps below the storage's resolution add up.
         offload: Keep the average in host memory. It saves a model's worth, and costs time.
         switch_every: On each such call after `start`, return updates that move the weights onto the
-            average. A multiple of `every`.
+            average. A multiple of `every`. With `presets.ema_pytorch` it is that library's
+            `update_model_with_ema_every`.
         shard_over: A mesh axis, or a tuple of them, over which the weights are replicated. Each of
             the N replicas then keeps and updates an N-th of the average.
 
@@ -79,8 +85,13 @@ def ema(
         decay, every, start, debias, mask, dtype, compensated, offload, shard_over
     )
     if switch_every is not None:
-        switch_every = _check_switch_every(switch_every, averaging)
-    step = _compiled(averaging, switch_every)(functools.partial(_step, averaging, switch_every))
+        switch_every = switching.check_period(switch_every, averaging)
+    step = jax.jit(
+        functools.partial(_step, averaging, switch_every), static_argnames="is_traced", inline=True
+    )
+
+    def init(params: optax.Params) -> WeightEmaState:
+        return averaging.init(params, is_link=True)
 
     def update(
         updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra: Any
@@ -88,17 +99,19 @@ def ema(
         if params is None:
             raise ValueError(
                 "jax_ema.ema averages the weights, so it needs them: "
-                "call tx.update(grads, opt_state, params)."
+                f"call tx.update(grads, opt_state, params). {_USE_AVERAGER}"
             )
         old = averaging.checked(params, state)
-        switched, state = step(old, _pair_updates(old, params, updates), state)
-        return (paths.replace(updates, switched) if switched else updates), state
+        steps = _pair_updates(old, params, updates)
+        is_traced = any(isinstance(weight, jax.core.Tracer) for weight in old.values())
+        replaced, state = step(old, steps, state, is_traced=is_traced)
+        return (paths.replace(updates, replaced) if replaced else updates), state
 
-    return optax.GradientTransformationExtraArgs(averaging.init, update)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def averager(
-    decay: Decay | Mapping[str, Decay] = 0.9999,
+    decay: Decay | Mapping[str, Decay] = decays.DEFAULT,
     *,
     every: int = 1,
     start: int = 0,
@@ -111,7 +124,8 @@ def averager(
 ) -> Averager:
     """Averages any pytree outside an optimizer, such as a teacher network or batch statistics.
 
-    The arguments, the rule and the state are those of `ema`.
+    The arguments, the rule and the state are those of `ema`. The average starts as a copy of the
+    tree that `init` is given.
 
     >>> import jax.numpy as jnp, jax_ema
     >>> average = jax_ema.averager(0.75)
@@ -139,36 +153,13 @@ def averager(
     averaging = _averaging(
         decay, every, start, debias, mask, dtype, compensated, offload, shard_over
     )
-    advance = _compiled(averaging)(averaging.advance)
+    # An eager call is then one fused program.
+    advance = jax.jit(functools.partial(stepping.advance, averaging), inline=True)
 
     def update(tree: Any, state: WeightEmaState) -> WeightEmaState:
         return advance(averaging.checked(tree, state), state)
 
     return Averager(averaging.init, update)
-
-
-def _compiled(
-    averaging: Averaging, *settings: Any
-) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Makes an eager call one fused program, unless the settings belong to an outer trace."""
-    values = (
-        averaging.every,
-        averaging.start,
-        *settings,
-        *(s._constant for s in averaging.schedules.values()),
-    )
-    if any(isinstance(value, jax.core.Tracer) for value in values):
-        return lambda function: function
-    return lambda function: jax.jit(function, inline=True)
-
-
-def _check_switch_every(switch_every: Any, averaging: Averaging) -> Any:
-    switch_every, every = _setting("switch_every", switch_every, 1), averaging.every
-    if len(averaging.schedules) > 1:
-        raise ValueError("switch_every needs a single average to switch to; pass one decay.")
-    if isinstance(switch_every, int) and isinstance(every, int) and switch_every % every:
-        raise ValueError(f"switch_every={switch_every} must be a multiple of every={every}.")
-    return switch_every
 
 
 def _pair_updates(weights: Leaves, params: Any, updates: Any) -> Leaves:
@@ -180,53 +171,46 @@ def _pair_updates(weights: Leaves, params: Any, updates: Any) -> Leaves:
     if steps.keys() != expected.keys():
         problems = paths.mismatch(expected, steps, ("the weights", "the updates"))
         raise ValueError(f"The updates must have the structure of the weights.{problems}")
+    if steps and all(step is weights[path] for path, step in steps.items()):
+        raise ValueError(
+            "The weights were passed as the updates. jax_ema.ema takes an optimizer's updates, and "
+            f"adds them to the weights. {_USE_AVERAGER}"
+        )
     return steps
 
 
 @decays.standard_promotion
 def _step(
-    averaging: Averaging, switch_every: Any, old: Leaves, steps: Leaves, state: WeightEmaState
+    averaging: Averaging,
+    switch_every: Any,
+    old: Leaves,
+    steps: Leaves,
+    state: WeightEmaState,
+    is_traced: bool,
 ) -> tuple[Leaves, WeightEmaState]:
     """The updates that replace the optimizer's own, if any, and the new state."""
-    moved = {path: w for path, w in old.items() if path in steps and _is_number(w, steps[path])}
-    new = old | optax.apply_updates(moved, {path: steps[path] for path in moved})
-    state = averaging.advance(new, state)
-    if switch_every is None:
-        return {}, state
-    since = state.count - averaging.start
-    now = (since > 0) & (since % switch_every == 0)
-    usual = {path: steps[path] for path, w in moved.items() if blend.is_averaged(w)}
-    split = averaging.find_split(new, state)
-    switch = functools.partial(_switch, averaging.offload, split)
-    (average,) = map(paths.named, state.weight_ema.values())
-    if averaging.offload or split or not timing.is_fixed(averaging.every, 1):
-        return branching.run_if(now, switch, usual, moved, average), state
-    # The average has just been read, and a branch would hold all the updates at once.
-    switched = switch(usual, moved, average)
-    return jax.tree.map(functools.partial(jnp.where, now), switched, usual), state
+    steps = {path: step for path, step in steps.items() if _is_number(old[path], step)}
+    state, has_started = stepping.start(averaging, old, state)
+    # The start reads the weights that the caller's step overwrites. Unless the updates wait for it,
+    # XLA copies the model. Those of a switch do so anyway.
+    must_wait = is_traced and has_started is not None and switch_every is None
+    if must_wait:
+        steps = {path: _wait_for(has_started, step) for path, step in steps.items()}
+    new = old | optax.apply_updates({path: old[path] for path in steps}, steps)
+    state = stepping.advance(averaging, new, state)
+    if switch_every is not None:
+        return switching.switch(averaging, switch_every, old, steps, state), state
+    return (steps if must_wait else {}), state
+
+
+@jax.jit
+def _wait_for(true: jax.Array, step: jax.Array) -> jax.Array:
+    """The same step. A product with 1 would change how the caller's sum is rounded."""
+    return jnp.where(true, step, jnp.zeros_like(step))
 
 
 def _is_number(weight: jax.Array, step: jax.Array) -> bool:
     return not placement.is_key(weight) and step.dtype != jax.dtypes.float0
-
-
-def _switch(
-    offload: bool, split: Split | None, steps: Leaves, old: Leaves, average: Leaves
-) -> Leaves:
-    """The updates that move the weights onto the average."""
-    moves = offload and placement.has_host_memory(old.values())
-    switched: Leaves = {}
-    for path, step in steps.items():
-        weight, dtype, stored = old[path], blend.working_dtype(old[path].dtype), average[path]
-        if moves and switched:  # Or XLA fetches every leaf at once.
-            last = next(reversed(switched))
-            stored, switched[last] = jax.lax.optimization_barrier((stored, switched[last]))
-        target = placement.to_device(stored, moves).astype(weight.dtype)
-        target = split.gather(target) if split else target
-        switched[path] = (blend.widen(target, dtype) - blend.widen(weight, dtype)).astype(
-            step.dtype
-        )
-    return switched
 
 
 def _averaging(
@@ -245,8 +229,8 @@ def _averaging(
             raise TypeError(f"{name} must be True or False, not {flag!r}.")
     return Averaging(
         schedules=decays.by_name(decay),
-        every=_setting("every", every, 1),
-        start=_setting("start", start, 0),
+        every=decays.setting("every", every, 1),
+        start=decays.setting("start", start, 0),
         debias=debias,
         mask=mask,
         dtype=None if dtype is None else _storage(dtype),
@@ -254,10 +238,6 @@ def _averaging(
         offload=offload,
         shard_over=() if shard_over is None else splitting.parse_axes(shard_over),
     )
-
-
-def _setting(name: str, value: Any, low: int) -> Any:
-    return value if isinstance(value, jax.core.Tracer) else decays.whole(name, value, low)
 
 
 def _storage(dtype: Any) -> Any:

@@ -1,13 +1,18 @@
 """Which weights a mask selects."""
 
+import numbers
 import sys
 from typing import Any
 
 import jax
+import numpy as np
+import optax
 
 from jax_ema._core import paths
 from jax_ema._core.paths import Path
-from jax_ema._errors import listing
+from jax_ema._errors import describe, listing
+
+NOTHING_SELECTED = "The mask selects no weight, so there is no average. Make it True for some."
 
 
 def is_filter(mask: Any) -> bool:
@@ -32,7 +37,38 @@ def select(mask: Any, tree: Any, leaves: dict[Path, Any]) -> dict[Path, Any]:
             "The mask must give True or False for every weight, or for a subtree above it."
             + listing("not covered", uncovered)
         )
+    unclear = [f"{paths.show(p)}: {_show(flags[p])}" for p in leaves if not _is_flag(flags[p])]
+    if unclear:
+        raise TypeError(
+            "The mask must give True or False for each weight, as in optax.masked, and not names, "
+            "labels or arrays. Compare labels with the one that you want, as in "
+            'jax.tree.map(lambda label: label == "ema", labels).' + listing("it gives", unclear)
+        )
     return {path: leaf for path, leaf in leaves.items() if flags[path]}
+
+
+def _is_flag(value: Any) -> bool:
+    is_number = isinstance(value, numbers.Real | np.bool_ | np.ndarray | jax.Array)
+    return is_number and np.ndim(value) == 0 and value in (False, True)
+
+
+def _show(value: Any) -> str:
+    return describe(value) if getattr(value, "shape", ()) else repr(value)
+
+
+def require_excuse_for_none(mask: Any, tree: Any) -> None:
+    """Raises for a mask that selects no weight, since the trained ones would pass for an average.
+
+    The tree may be only a part of the weights, as under `optax.partition`.
+    """
+    if is_filter(mask):
+        raise ValueError(
+            f"The mask {mask} matches no weight. A filter by type needs the Variables, as "
+            "nnx.Optimizer and nnx.state give them, and `wrt` must include that type."
+        )
+    nodes = jax.tree.leaves(tree, lambda node: isinstance(node, optax.MaskedNode))
+    if nodes and not any(map(paths.is_hole, nodes)):
+        raise ValueError(NOTHING_SELECTED)
 
 
 def _apply_filter(mask: Any, tree: Any) -> dict[Path, bool]:

@@ -13,8 +13,8 @@ import jax
 from jax import lax
 
 from jax_ema._core import placement
-from jax_ema._core.blend import Window
 from jax_ema._core.paths import Path
+from jax_ema._core.rounding import Window
 
 # From a leaf's path, its stored arrays, its weight and its window to the new stored arrays.
 Update = Callable[[Path, Any, jax.Array, Window | None], Any]
@@ -31,9 +31,16 @@ class Pipeline:
     moves: bool
 
     def run(
-        self, update: Update, stored: dict[Path, Any], weights: dict[Path, Any]
+        self, update: Update, stored: dict[Path, Any], weights: dict[Path, Any], reads: bool = True
     ) -> dict[Path, Any]:
-        """The stored arrays of every leaf, after the update."""
+        """The stored arrays of every leaf, after the update.
+
+        Unless it `reads`, the update looks only at their types, and nothing is fetched.
+        """
+
+        def move(path: Path, arrays: Any, weight: jax.Array, window: Window | None) -> Any:
+            return self.send(update(path, self._fetch(arrays) if reads else arrays, weight, window))
+
         sizes = {path: weights[path].size for path in stored}
         piece = max(sum(sizes.values()) // _PIECES, _FEWEST_ELEMENTS)
         done: list[dict[Path, Any]] = []
@@ -46,7 +53,7 @@ class Pipeline:
             awaited = slice(-3, None if is_large or was_large else -1)
             if done[awaited]:
                 old, done[awaited] = lax.optimization_barrier((old, done[awaited]))
-            done.append({p: self._advance(update, p, old[p], weights[p], piece) for p in group})
+            done.append({p: _advance(move, p, old[p], weights[p], piece) for p in group})
             was_large = is_large
         return {path: arrays for group in done for path, arrays in group.items()}
 
@@ -56,34 +63,31 @@ class Pipeline:
     def _fetch(self, arrays: Any) -> Any:
         return jax.tree.map(lambda array: placement.to_device(array, self.moves), arrays)
 
-    def _advance(
-        self, update: Update, path: Path, stored: Any, weight: jax.Array, piece: int
-    ) -> Any:
-        cut = _choose_cut(weight, piece)
-        if cut is None:
-            return self.send(update(path, self._fetch(stored), weight, None))
-        view, axis, width = cut
 
-        def advance_slice(stored: Any, start: Any, size: int) -> Any:
-            def take(array: jax.Array) -> jax.Array:
-                return lax.dynamic_slice_in_dim(
-                    array, start, size, axis, allow_negative_indices=False
-                )
+def _advance(move: Update, path: Path, stored: Any, weight: jax.Array, piece: int) -> Any:
+    """Moves one leaf's arrays, slice by slice if it is large."""
+    cut = _choose_cut(weight, piece)
+    if cut is None:
+        return move(path, stored, weight, None)
+    view, axis, width = cut
 
-            def put(array: jax.Array, new: jax.Array) -> jax.Array:
-                return lax.dynamic_update_slice_in_dim(
-                    array, new, start, axis, allow_negative_indices=False
-                )
+    def advance_slice(stored: Any, start: Any, size: int) -> Any:
+        def take(array: jax.Array) -> jax.Array:
+            return lax.dynamic_slice_in_dim(array, start, size, axis, allow_negative_indices=False)
 
-            old, window = self._fetch(jax.tree.map(take, stored)), Window(view, axis, start)
-            new = update(path, old, take(weight.reshape(view)), window)
-            return jax.tree.map(put, stored, self.send(new))
+        def put(array: jax.Array, new: jax.Array) -> jax.Array:
+            return lax.dynamic_update_slice_in_dim(
+                array, new, start, axis, allow_negative_indices=False
+            )
 
-        whole, rest = divmod(view[axis], width)
-        stored = jax.tree.map(lambda array: array.reshape(view), stored)
-        stored = lax.fori_loop(0, whole, lambda i, s: advance_slice(s, i * width, width), stored)
-        stored = advance_slice(stored, whole * width, rest) if rest else stored
-        return jax.tree.map(lambda array: array.reshape(weight.shape), stored)
+        old, window = jax.tree.map(take, stored), Window(view, axis, start)
+        return jax.tree.map(put, stored, move(path, old, take(weight.reshape(view)), window))
+
+    whole, rest = divmod(view[axis], width)
+    stored = jax.tree.map(lambda array: array.reshape(view), stored)
+    stored = lax.fori_loop(0, whole, lambda i, s: advance_slice(s, i * width, width), stored)
+    stored = advance_slice(stored, whole * width, rest) if rest else stored
+    return jax.tree.map(lambda array: array.reshape(weight.shape), stored)
 
 
 def _group(sizes: dict[Path, int], piece: int) -> list[list[Path]]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, Sharding
 
-from jax_ema._core import jax_internals
+from jax_ema._core import jax_internals, rounding
 
 HOST = "pinned_host"
 HOST_NEEDS = (0, 10, 2)  # Earlier versions of JAX lose an array's memory kind in a branch.
@@ -31,6 +31,22 @@ def key_impl(key: Any) -> Any:
         lambda key: found.append(jax.random.key_impl(key)), jax.ShapeDtypeStruct((), key.dtype)
     )
     return found[0]
+
+
+def read_ref(leaf: Any) -> Any:
+    """The array in a mutable `jax.Ref`, as NNX Variables hold under `ref=True`; else the leaf."""
+    return leaf[...] if isinstance(leaf, jax.Ref) else leaf
+
+
+def keep_ref(value: Any, like: Any) -> Any:
+    """The value, in a new `jax.Ref` if `like` is one."""
+    return jax.new_ref(value) if isinstance(like, jax.Ref) else value
+
+
+def hold(leaf: Any) -> Any:
+    """The leaf's value, through which no gradient flows."""
+    leaf = read_ref(leaf)
+    return jax.lax.stop_gradient(leaf) if isinstance(leaf, jax.core.Tracer) else leaf
 
 
 def is_abstract(leaf: Any) -> bool:
@@ -125,6 +141,9 @@ def place_like(value: Any, like: Any, is_ours: bool = False) -> Any:
 
     `is_ours` says that nobody else holds this NumPy array, so that it need not be copied.
     """
+    if isinstance(like, jax.Ref):
+        return jax.new_ref(place_like(value, like[...], is_ours))
+    value = read_ref(value)
     if isinstance(value, jax.core.Tracer):
         return _place_array(_copy_as(value, like), like) if is_array(like) else to_device(value)
     if not is_array(like):
@@ -134,6 +153,14 @@ def place_like(value: Any, like: Any, is_ours: bool = False) -> Any:
     if not is_key(like) and not isinstance(value, jax.Array):
         return _from_numpy(np.asarray(value, like.dtype), sharding_of(like), is_ours)
     return _place_array(_copy_as(value, like), like)
+
+
+def place_weight(value: Any, like: Any) -> Any:
+    """As `place_like`, between an average and its weight. A finite value stays finite."""
+    value = read_ref(value)
+    if is_array(value) and is_array(like) and value.dtype != like.dtype:
+        value = rounding.clip_to_range(to_device(value), like.dtype)
+    return place_like(value, like)
 
 
 def _copy_as(value: Any, like: Any) -> jax.Array:

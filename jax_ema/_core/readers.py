@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ema._core import blend, decay, paths, placement
+from jax_ema._core import blend, decay, paths, placement, streams, taking
 from jax_ema._core import state as states
 from jax_ema._core.paths import Path
 from jax_ema._core.splitting import Axes, Split
@@ -19,6 +19,8 @@ Tree = TypeVar("Tree")
 
 def ema_params(state: Any, like: Any = None, *, name: str | None = None) -> Any:
     """The averaged weights, in new buffers that survive a later donating step.
+
+    Until its first call, a link reads as the trained weights. No gradient flows to those.
 
     Args:
         state: Any pytree that holds the average: an optimizer state, a `TrainState`, an
@@ -31,17 +33,24 @@ def ema_params(state: Any, like: Any = None, *, name: str | None = None) -> Any:
         A tree like the weights.
 
     Raises:
-        ValueError: `state` has no such average, or the weights do not match it.
+        ValueError: `state` has no such average, or the weights do not match it; or the average is
+            wrong, because its link is not last or its schedule gave a decay above 1.
     """
-    states.warn_unless_last(state)
-    name, found = states.choose(state, name)
-    axes = states.find_split(state)
+    name, found = taking.choose(state, name)
+    links, axes = states.find(state), states.find_split(state)
     if like is not None:
         _warn_of_other_names(state, like, name, found.values())
-        traced = (_gather_traced(axes.get(at, ()), part) for at, part in found.items())
-        return fill(like, list(traced))
+        weights = paths.named(paths.split_nnx(like)[0])
+        parts = [
+            taking.start_with(weights, links[at], name, _gather_traced(axes.get(at, ()), part))
+            for at, part in found.items()
+        ]
+        return fill(like, parts)
     return merge_parts(
-        jax.tree.map(functools.partial(_copy_whole, axes.get(at, ())), part)
+        jax.tree.map(
+            functools.partial(_copy_whole, axes.get(at, ())),
+            taking.start_with_params(state, at, links[at], name, part),
+        )
         for at, part in found.items()
     )
 
@@ -52,7 +61,7 @@ def _copy_whole(axes: Axes, leaf: jax.Array) -> jax.Array:
 
 def _gather(axes: Axes, leaf: jax.Array) -> jax.Array:
     """A leaf of the average on the device, without the split of `shard_over`."""
-    leaf = placement.to_device(leaf)
+    leaf = placement.to_device(placement.read_ref(leaf))
     split = Split.find(axes, [leaf]) if axes and blend.is_averaged(leaf) else None
     return split.gather(leaf) if split else leaf
 
@@ -81,7 +90,8 @@ def ema_model(state: Any, model: Tree, *, name: str | None = None) -> Tree:
     """A new, independent NNX or Equinox model with the averaged weights.
 
     What the average does not cover, such as batch statistics or frozen weights, is copied from
-    `model`.
+    `model`, and no gradient flows through it. An NNX model gets random streams of its own, which
+    differ from step to step, so a teacher does not draw its student's dropout masks.
 
     Args:
         state: As in `ema_params`.
@@ -92,10 +102,10 @@ def ema_model(state: Any, model: Tree, *, name: str | None = None) -> Tree:
         A model of the same type.
 
     Raises:
-        ValueError: `state` has no such average, or the weights do not match it.
+        ValueError: As in `ema_params`.
     """
     result: Tree = ema_params(state, model, name=name)
-    return result
+    return streams.fork(result, sum(map(states.read_count, states.find(state).values())))
 
 
 def set_ema(state: Tree, tree: Any, *, count: int, name: str | None = None) -> Tree:
@@ -127,11 +137,11 @@ def set_ema(state: Tree, tree: Any, *, count: int, name: str | None = None) -> T
         for path, leaf in paths.below(old, (*at, states.RESIDUALS, name)).items():
             new[*at, states.RESIDUALS, name, *path] = np.zeros(leaf.shape, leaf.dtype)
     new = {paths.trim(path): value for path, value in new.items()}
-    return paths.replace(state, {p: placement.place_like(v, old[p]) for p, v in new.items()})
+    return paths.replace(state, {p: placement.place_weight(v, old[p]) for p, v in new.items()})
 
 
 def fill(
-    like: Any, parts: Collection[Any], take: Callable[[Any, Any], Any] = placement.place_like
+    like: Any, parts: Collection[Any], take: Callable[[Any, Any], Any] = placement.place_weight
 ) -> Any:
     """A copy of `like`, with `take(averaged leaf, like's leaf)` wherever the average has a leaf."""
     like, join = paths.split_nnx(like)
@@ -143,10 +153,10 @@ def fill(
             "These leaves are not averaged, so `like` must hold their real values."
             + listing("abstract", map(paths.show, empty))
         )
-    new = {
-        path: take(averaged[path], leaf) if path in averaged else placement.place_like(leaf, leaf)
-        for path, leaf in leaves.items()
-    }
+    new = {path: take(averaged[path], leaves[path]) for path in averaged}
+    for path, leaf in leaves.items():
+        if path not in averaged:
+            new[path] = placement.place_like(placement.hold(leaf), leaf)
     return join(paths.replace(like, new))
 
 

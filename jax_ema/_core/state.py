@@ -1,17 +1,15 @@
 """The state, and how to find it in any pytree. Its field names are a stored format."""
 
-import collections
 import functools
-import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jax_ema._core import paths
+from jax_ema._core import paths, placement
 from jax_ema._core.paths import Path
-from jax_ema._errors import listing, warn
+from jax_ema._errors import listing
 
 AVERAGES = "weight_ema"
 RESIDUALS = "residual"
@@ -28,7 +26,8 @@ class WeightEmaState(NamedTuple):
         last_decay: Each average's decay on the last call that changed it; 1 before the first.
         last_rate: `1 - last_decay`, at full relative precision.
         filled: Each average's share that came from updates, which `debias` divides by.
-        filled_residual: The rounding error of `filled`. A tiny positive one marks a set value.
+        filled_residual: The rounding error of `filled`. A tiny positive one marks a set value, and
+            a tiny negative one a link that has yet to be called.
         every: The setting of the last call, as are `start`, `debias` and `offload`.
     """
 
@@ -84,6 +83,10 @@ FRESH = {"last_decay": 1.0, "last_rate": 0.0, "filled": 0.0, "filled_residual": 
 # rate, and it fades as the set value does, so it tells post-hoc averaging how much of that is left.
 SET_MARK = 2.0**-60
 
+# A link's `init` leaves this as `filled_residual`, beside a `filled` of 0. Weights are often loaded
+# after `init`, so the copy that it made only holds the place of those of the first call.
+NEW_MARK = -SET_MARK
+
 # The `offload` field has this dtype when it is on, and bool when it is off. `jax.eval_shape` drops
 # values and memory kinds but keeps dtypes, so an abstract state still says where it belongs.
 OFFLOADED = np.uint8
@@ -104,8 +107,41 @@ def find(tree: Any) -> dict[Path, Mapping[str, Any]]:
 
 def scalar(field: Any) -> Any:
     """The Python value of a field, which NNX may have wrapped."""
+    return np.asarray(unwrap(field)).item()
+
+
+def unwrap(field: Any) -> Any:
+    """The array of a field, which NNX may have wrapped."""
     (leaf,) = jax.tree.leaves(field)
-    return np.asarray(leaf).item()
+    return placement.read_ref(leaf)
+
+
+def is_new(fields: Mapping[str, Any], name: str) -> Any:
+    """Whether an average has yet to take its start. It is a NumPy value, unless it is traced."""
+    filled, mark = (_peek(fields[field][name]) for field in ("filled", "filled_residual"))
+    return (filled == 0) & (mark == NEW_MARK)
+
+
+def had_bad_decay(fields: Mapping[str, Any], name: str) -> bool:
+    """Whether a decay above 1, or NaN, is known to have reached an average."""
+    rate = _peek(fields["last_rate"][name])
+    return not isinstance(rate, jax.core.Tracer) and bool(np.isnan(rate).any())
+
+
+def read_count(fields: Mapping[str, Any]) -> Any:
+    return _peek(fields["count"]).max()
+
+
+def _peek(field: Any) -> Any:
+    """A scalar field on the host, if it has a value yet. `vmap` and `pmap` give it an axis."""
+    array = unwrap(field)
+    if isinstance(array, jax.core.Tracer):
+        return array
+    if placement.is_abstract(array):
+        return np.zeros(())
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        return np.ravel(jax.device_get(array.addressable_data(0)))[0]
+    return np.asarray(jax.device_get(array))
 
 
 def list_full_average(
@@ -158,36 +194,3 @@ def _settle_name(names: list[str], name: str | None) -> str:
     if name is not None and name not in names:
         raise ValueError(f"There is no average named {name!r}. Pass one of {names}.")
     return names[0] if name is None else name
-
-
-def warn_unless_last(tree: Any) -> None:
-    """Warns about a chain in which another transformation follows the average."""
-
-    def look(node: Any) -> bool:
-        for link, following in itertools.pairwise(_list_links(node)):
-            # A caller's pair of two optimizers looks the same as a chain of two chains.
-            is_pair = node is tree and type(link) is type(following) is tuple
-            if not is_pair and _follows_average(link, following):
-                warn(
-                    "Another transformation follows jax_ema.ema in its chain, so the average "
-                    "does not see the final updates. Make ema the last link."
-                )
-        return isinstance(node, WeightEmaState)
-
-    jax.tree.leaves(tree, look)
-
-
-def _list_links(node: Any) -> list[Any]:
-    """The states in a chain or a named chain. Any other node has none."""
-    if type(node) is collections.OrderedDict:
-        return list(node.values())
-    return list(node) if type(node) is tuple else []
-
-
-def _follows_average(link: Any, following: Any) -> bool:
-    return _is_optax(link) and _is_optax(following) and bool(find(link)) and not find(following)
-
-
-def _is_optax(node: Any) -> bool:
-    is_state = isinstance(node, tuple) and type(node).__name__.endswith("State")
-    return is_state or any(map(_is_optax, _list_links(node)))

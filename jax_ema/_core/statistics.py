@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jax_ema._core import paths
+from jax_ema._core import paths, placement
 from jax_ema._core.paths import Path
 
 Model = TypeVar("Model")
@@ -34,13 +34,20 @@ def update_bn(model: Model, batches: Iterable[Any], forward: Forward | None = No
         A model of the same form.
 
     Raises:
-        ValueError: There are no batches, or the model has no batch statistics.
+        ValueError: There are no batches, or `forward` is given and the model has no batch
+            statistics.
     """
     if not has_statistics(model):
         if not _is_model(model):
             raise TypeError(
                 "update_bn takes an NNX model, Linen's variables, or the pair of an Equinox model "
                 f"and its State, not {type(model).__name__}."
+            )
+        if forward is not None:
+            raise ValueError(
+                "The model has no batch statistics for forward to update. For Linen, pass all the "
+                'variables, with "batch_stats" beside "params". If it has no batch norm, omit '
+                "forward or the whole call."
             )
         tree, join = paths.split_nnx(model)
         return join(jax.tree.map(_copy, tree))
@@ -84,7 +91,7 @@ def _is_model(model: Any) -> bool:
 
 
 def _copy(leaf: Any) -> Any:
-    return jnp.copy(leaf) if isinstance(leaf, jax.Array) else leaf
+    return placement.place_like(leaf, leaf) if isinstance(leaf, jax.Array | jax.Ref) else leaf
 
 
 def _running(tree: Any) -> dict[Path, jax.Array]:

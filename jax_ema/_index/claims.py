@@ -105,6 +105,7 @@ class Claim:
         warnings: What to tell whoever takes the average.
         refusal: Why the file cannot be read, unless something else settles it.
         gap: What the file lacks to give the average. Its usual weights come with this warning.
+        fault: Why the average is wrong, though whole. It is listed, and refused when it is taken.
     """
 
     copies: Copies
@@ -120,6 +121,7 @@ class Claim:
     warnings: tuple[str, ...] = ()
     refusal: str | None = None
     gap: str | None = None
+    fault: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)

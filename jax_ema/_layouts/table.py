@@ -4,7 +4,14 @@ from collections.abc import Sequence
 
 from jax_ema._index.claims import Claim
 from jax_ema._index.index import Index
-from jax_ema._layouts import builders, jax_finders, parameter_lists, schedule_free, torch_finders
+from jax_ema._layouts import (
+    builders,
+    jax_finders,
+    own_states,
+    parameter_lists,
+    schedule_free,
+    torch_finders,
+)
 from jax_ema._layouts.layout import Layout
 from jax_ema._layouts.torch_finders import fixed, marked, with_settings
 
@@ -39,7 +46,7 @@ LAYOUTS = {
     "diffusers-folder": Layout(torch_finders.diffusers_folder, preset="diffusers"),
     "openpi": Layout(jax_finders.openpi, ("jax",)),
     # These hold the state of an EMA class, at any location.
-    "training state": Layout(jax_finders.own_averages, ("jax",), is_ours=True),
+    "training state": Layout(own_states.own_averages, ("jax",), is_ours=True),
     "dalle2-decoder": Layout(torch_finders.dalle2_decoder, preset="ema_pytorch"),
     "dalle2-prior": Layout(
         marked(torch_finders.ema_pytorch, "ema.initted", "ema_model"), preset="ema_pytorch"

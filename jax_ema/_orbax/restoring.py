@@ -67,7 +67,8 @@ def restore(stored: Stored, like: Any, changes: Changes) -> Any:
 
 def _restore(stored: Stored, like: Any, changes: Changes) -> Any:
     # An Equinox model has its activation functions for leaves. They stay as they are.
-    wanted = {path: leaf for path, leaf in paths.named(like).items() if not callable(leaf)}
+    leaves = {path: leaf for path, leaf in paths.named(like).items() if not callable(leaf)}
+    wanted = {path: placement.read_ref(leaf) for path, leaf in leaves.items()}
     held, ours = _list_held(stored), list(states.find(like))
     source, copies = _list_sources(stored, held, wanted, ours, changes)
     lacking = _list_lacking_state(wanted, source, ours)
@@ -83,11 +84,13 @@ def _restore(stored: Stored, like: Any, changes: Changes) -> Any:
     values = _adopt(changes.adoption, wanted, ours) if changes.adoption else {}
     loaded = stored.read({source[path]: wanted[path] for path in source})
     values |= {path: as_leaf(loaded.pop(source[path]), wanted[path]) for path in source}
-    values |= {path: placement.place_like(values[of], wanted[path]) for path, of in copies.items()}
+    values |= {
+        path: placement.place_weight(values[of], wanted[path]) for path, of in copies.items()
+    }
     values |= _start_fresh(_without(fresh, values), wanted, values)
     for at in ours:
         _compare_settings(stored, at, wanted, values)
-    return paths.replace(like, values)
+    return paths.replace(like, {p: placement.keep_ref(v, leaves[p]) for p, v in values.items()})
 
 
 def _list_sources(
@@ -107,7 +110,7 @@ def _list_sources(
         return source, {}
     if ours:
         raise CheckpointError("ema_into= is for a `like` without jax_ema.ema. Omit one of the two.")
-    return _add_homes(source, held, wanted, kept, changes.ema_into)
+    return _add_homes(stored, source, wanted, kept, changes.ema_into)
 
 
 def _list_ignored(
@@ -122,17 +125,30 @@ def _list_ignored(
 
 
 def _add_homes(
-    source: Sources, held: Leaves, wanted: Leaves, links: Leaves, ema_into: str | Mapping[str, str]
+    stored: Stored, source: Sources, wanted: Leaves, links: Leaves, into: str | Mapping[str, str]
 ) -> tuple[Sources, dict[Path, Path]]:
-    """What a link left out of its average, such as a frozen weight, is the trained one."""
-    homes, copies = dict(source), dict[Path, Path]()
-    for name, home in sources.name_homes(ema_into, links).items():
+    """What a link left out of its average, such as a frozen weight, is the trained one.
+
+    Before the link's first call, so is all the rest.
+    """
+    homes, copies, held = dict(source), dict[Path, Path](), paths.named(stored.tree)
+    for name, home in sources.name_homes(into, links).items():
         average, own = sources.find_average(held, links, name), paths.below(wanted, home)
-        homes |= {(*home, *path): stored for path, stored in average.items()}
-        trained = sources.find_trained(source, own) if own.keys() > average.keys() else None
+        is_new = own.keys() >= average.keys() and _is_new(stored, links, name)
+        needs_trained = is_new or own.keys() > average.keys()
+        trained = sources.find_trained(source, own) if needs_trained else None
         if trained is not None:
+            average = {} if is_new else average
             copies |= {(*home, *path): (*trained, *path) for path in own.keys() - average.keys()}
+        homes |= {(*home, *path): stored_at for path, stored_at in average.items()}
     return homes, copies
+
+
+def _is_new(stored: Stored, links: Leaves, name: str) -> bool:
+    at = next(at for at, fields in links.items() if name in fields[states.AVERAGES])
+    marks = {field: paths.trim((*at, field, name)) for field in ("filled", "filled_residual")}
+    values = stored.read(dict.fromkeys(marks.values(), np.zeros(())))
+    return bool(states.is_new({f: {name: values[path]} for f, path in marks.items()}, name).all())
 
 
 def _list_leaves_at(stored: Stored, held: Leaves, location: str) -> list[Path]:

@@ -46,7 +46,7 @@ def begin_save(
     require_reachable(path)
     _require_plain_path(path)
     _check(path, tree)
-    tree = jax.tree.map(_array_if_numpy_scalar, tree)
+    tree = jax.tree.map(lambda leaf: _array_if_numpy_scalar(placement.read_ref(leaf)), tree)
     if jax.process_count() > 1:
         tree = jax.tree.map(_host_copy_if_local, tree)
 

@@ -78,8 +78,7 @@ class Checkpoint:
         average = self._decision.get_average(name)
         if average is None:
             raise self._explain_lack_of_average()
-        if average.claim.gap:
-            raise CheckpointError(f"{self.path}: {average.claim.gap}")
+        self._require_usable(average)
         if buffers == "online" and average.copies.trained is None:
             raise self._explain_lack_of_trained()
         with self._name_errors():
@@ -197,14 +196,18 @@ class Checkpoint:
         )
         if average is None or not is_stored_by_us or not self._decision.index.is_jax:
             return self.ema(name), None
+        self._require_usable(average)
         alone = average.restate(copies=Copies(average.copies.average))
         trained = average.copies.trained
         with self._name_errors():
-            weights = weight_facts.of_pair(
-                self._decision, alone, "ema", alone.names.averaged.tensors
-            )
+            tensors = (average if average.copies.derive else alone).names.averaged.tensors
+            weights = weight_facts.of_pair(self._decision, alone, "ema", tensors)
         self._warn(())
         return weights, trained.tensors if trained else {}
+
+    def _require_usable(self, average: Average) -> None:
+        if cause := average.claim.gap or average.claim.fault:
+            raise CheckpointError(f"{self.path}: {cause}")
 
     def _get_bookkeeping(self, name: str | None) -> Bookkeeping:
         if average := self._decision.get_average(name):

@@ -55,6 +55,8 @@ def list_averages_beside(index: Index) -> list[str]:
 
 def _add_average(found: dict[str, Any], name: str, average: Average) -> None:
     copies, names, clean = average.copies, average.names, None
+    if average.claim.fault:
+        found["warnings"].append(average.claim.fault)
     try:
         if copies.trained and not copies.is_exchanged:
             names.require_fit(names.averaged.tensors, names.trained)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from flax import nnx
 
 from jax_ema._convert.rules import Rule
-from jax_ema._core import decay, paths, readers
+from jax_ema._core import decay, paths, readers, taking
 from jax_ema._core import state as states
 from jax_ema._core.paths import Path
 from jax_ema._errors import CheckpointError, listing
@@ -285,8 +285,11 @@ def _list_averages(run: Run, ours: _JaxRun) -> Iterator[_Exported]:
     """Each of the file's averages that Optax keeps."""
     links = states.find(ours.state)
     for name, source in _match_averages(run, states.names_in(links)).items():
-        _, parts = states.choose(ours.state, name)
-        values = readers.leaves_of(parts.values())
+        _, parts = taking.choose(ours.state, name)
+        trained = paths.named(ours.params)
+        values = readers.leaves_of(
+            taking.start_with(trained, links[at], name, part) for at, part in parts.items()
+        )
         leaves = {key: values[own] for key, own in ours.keys.items() if own in values}
         count = states.scalar(links[next(iter(parts))]["count"])
         for prefix, part in run.list_parts(source).items():

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jax_ema import schedules
-from jax_ema._core import blend, placement
+from jax_ema._core import placement, rounding, taking
 from jax_ema._core import state as states
 from jax_ema._core.decay import Decay, Schedule, by_name
+from jax_ema._core.paths import Path
 from jax_ema._errors import CheckpointError
 from jax_ema._formats.orbax import steps
 from jax_ema._orbax import saving
@@ -87,20 +88,24 @@ class Snapshots:
     def save(self, state: Any) -> None:
         """Starts saving the averages in `state`, which may be donated as soon as this returns.
 
+        Before a link's first call, its average is the `params` in `state`. Without those nothing is
+        saved, since weights may have been loaded since `init`.
+
         Args:
             state: Any pytree that holds the averages, as in `ema_params`.
 
         Raises:
             CheckpointError: The state was not kept with these decays, or the last save failed.
+            ValueError: The average is wrong, as in `ema_params`.
         """
-        found = self._find_states(state)
+        links = self._find_states(state)
+        found = list(links.values())
         count, *settings = _read_clock(found)
         histories = {name: self._history(name, settings, count, found) for name in self._schedules}
         profiles = {name: history.profile(count).encode() for name, history in histories.items()}
-        parts = [
-            {name: tree for name, tree in fields[states.AVERAGES].items() if name in histories}
-            for fields in found
-        ]
+        parts = [self._take_averages(state, at, fields) for at, fields in links.items()]
+        if any(part is None for part in parts):
+            return
         epsilon, fingerprint = self._describe_floats(parts)
         parts = jax.tree.map(self._cast, parts)
         self.wait()
@@ -120,7 +125,7 @@ class Snapshots:
 
         self._pending = commit
 
-    def _find_states(self, state: Any) -> list[Mapping[str, Any]]:
+    def _find_states(self, state: Any) -> dict[Path, Mapping[str, Any]]:
         found = states.find(state)
         if not self._schedules.keys() <= set(states.names_in(found)):
             raise CheckpointError(
@@ -128,10 +133,20 @@ class Snapshots:
                 f"{sorted(self._schedules)}. Pass it the decays that ema was given."
             )
         for name in self._schedules:
-            states.choose(state, name)  # Refuses two states over the same weights.
-        return [
-            own for own in found.values() if self._schedules.keys() & own[states.AVERAGES].keys()
-        ]
+            taking.choose(state, name)  # Refuses a wrong average, and two of the same weights.
+        names = self._schedules.keys()
+        return {at: own for at, own in found.items() if names & own[states.AVERAGES].keys()}
+
+    def _take_averages(self, state: Any, at: Path, fields: Mapping[str, Any]) -> Any:
+        """One state's averages by name, or None if it is a new link whose start is unknown."""
+        averages = {}
+        for name in self._schedules.keys() & fields[states.AVERAGES].keys():
+            part = fields[states.AVERAGES][name]
+            if states.is_new(fields, name) and not taking.find_params(state, at, part):
+                return None
+            part = taking.start_with_params(state, at, fields, name, part)
+            averages[name] = jax.tree.map(placement.read_ref, part)
+        return averages
 
     def _find_unknown_shares(
         self, found: list[Mapping[str, Any]], histories: Mapping[str, History], count: int
@@ -201,4 +216,4 @@ def _read_clock(found: list[Mapping[str, Any]]) -> tuple[Any, ...]:
 @jax.jit
 def _checksum(leaf: jax.Array) -> jax.Array:
     wide = placement.to_device(leaf).astype(jnp.float32)
-    return blend.mix(jax.lax.bitcast_convert_type(wide, jnp.uint32)).sum(dtype=jnp.uint32)
+    return rounding.mix(jax.lax.bitcast_convert_type(wide, jnp.uint32)).sum(dtype=jnp.uint32)

@@ -27,6 +27,7 @@ import jax_ema
 WITH_SWITCHING = [*OPTIONS, {"switch_every": 100}]
 # The custom calls that only tell the compiler where an array belongs. A callback is not among them.
 ANNOTATIONS = {"annotate_device_placement", "Sharding"}
+BRANCH = re.compile(r"stablehlo\.(case|while)")  # On a GPU, a branch is a loop of one pass.
 
 
 def lower_step(link, platform, count=4, **settings):
@@ -88,8 +89,8 @@ def test_float32_weights_never_become_float64_where_that_is_allowed(options):
 @pytest.mark.parametrize("platform", DEVICE_KINDS)
 def test_switching_needs_a_branch_only_where_calls_are_skipped(platform):
     """In a branch, the updates of the whole model exist at once."""
-    assert "stablehlo.case" not in lower_step(jax_ema.ema(switch_every=100), platform)
-    assert "stablehlo.case" in lower_step(jax_ema.ema(switch_every=100, every=10), platform)
+    assert not BRANCH.search(lower_step(jax_ema.ema(switch_every=100), platform))
+    assert BRANCH.search(lower_step(jax_ema.ema(switch_every=100, every=10), platform))
 
 
 @pytest.mark.parametrize("platform", DEVICE_KINDS)

@@ -18,6 +18,7 @@ from support import (
     stepper,
     train,
     weights,
+    without_keys,
 )
 
 import jax_ema
@@ -119,7 +120,8 @@ def test_nnx_resumes_and_its_average_loads_alone(tmp_path, write):
         assert_same(nnx_tree(*resumed), nnx_tree(*run))
 
     loaded = checkpoint.load_ema(tmp_path / "run", nnx.eval_shape(Net))
-    assert_same(nnx.state(loaded), nnx.state(whole))
+    assert_same(without_keys(loaded), without_keys(whole))
+    assert_same(loaded.drop.rngs.key[...], run[0].drop.rngs.key[...])
     model = Net(2)
     assert_same(checkpoint.load_ema(tmp_path / "run", model).layers[0].kernel[...], averaged)
     nnx.update(model, {"layers": {0: checkpoint.load_ema(tmp_path / "run")["layers"][0]}})
@@ -241,7 +243,7 @@ def test_nnx_turns_the_average_on_mid_run(tmp_path):
     restored = checkpoint.restore(
         tmp_path / "run", nnx_tree(*nnx_run(chain(), 1)), init_ema_from="model"
     )
-    assert_same(nnx.state(jax_ema.ema_model(restored, run[0])), nnx.state(run[0]))
+    assert_same(without_keys(jax_ema.ema_model(restored, run[0])), without_keys(run[0]))
 
 
 def test_load_ema_chooses_by_step_name_and_place(tmp_path):

@@ -9,7 +9,16 @@ import optax
 import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
-from support import Net, assert_close, assert_same, nnx_step, reference, train, weights
+from support import (
+    Net,
+    assert_close,
+    assert_same,
+    nnx_step,
+    reference,
+    train,
+    weights,
+    without_keys,
+)
 
 import jax_ema
 
@@ -86,12 +95,6 @@ def test_what_cannot_be_decided_is_an_error():
 def test_optax_ema_in_the_same_chain_is_not_mistaken_for_ours():
     tx = optax.chain(optax.ema(0.0), optax.sgd(0.1), jax_ema.ema(0.5))
     assert_close(jax_ema.ema_params(train(tx, weights(), 3)[1]), by_hand(3))
-
-
-def test_a_link_that_is_not_last_warns():
-    state = optax.chain(jax_ema.ema(), optax.scale(-0.1)).init(weights())
-    with pytest.warns(jax_ema.EmaWarning, match="last link"):
-        jax_ema.ema_params(state)
 
 
 @pytest.mark.parametrize("decay", [0.5, jax_ema.schedules.warmup(0.5, 1)])
@@ -171,7 +174,7 @@ def test_nnx_optimizer_gives_an_independent_trainable_model(options):
     assert_same(nnx.state(model), before)
 
     optimizer = jax_ema.set_ema(optimizer, nnx.state(model), count=9)
-    assert_same(nnx.state(jax_ema.ema_model(optimizer, model)), before)
+    assert_same(without_keys(jax_ema.ema_model(optimizer, model)), without_keys(model))
     nnx_step(model, optimizer)
     assert optimizer.opt_state[1].count[...] == 10
 

@@ -12,7 +12,7 @@ from support import assert_close, assert_same, nnx_step, train, weights
 import jax_ema
 from jax_ema import EmaWarning, posthoc, presets, schedules
 
-LINK, SGD, ALL = jax_ema.ema(0.5), optax.sgd(0.1), True
+SGD = optax.sgd(0.1)
 DECAYS = [
     schedules.warmup(0.9),
     schedules.inverse(0.9),
@@ -38,26 +38,6 @@ def test_strict_promotion_changes_nothing(decay):
     with jax.numpy_dtype_promotion("strict"):
         strict = run()
     assert_same(strict, run())
-
-
-@pytest.mark.parametrize(
-    "tx",
-    [
-        optax.named_chain(("z", LINK), ("a", SGD)),
-        optax.chain(optax.masked(LINK, ALL), SGD),
-        optax.chain(optax.chain(SGD, LINK), optax.masked(optax.set_to_zero(), ALL)),
-    ],
-)
-def test_a_link_that_is_not_last_warns(tx):
-    with pytest.warns(EmaWarning, match="last link"):
-        jax_ema.ema_params(train(tx, weights(), 1)[1])
-
-
-def test_a_link_that_is_last_does_not():
-    named = optax.named_chain(("z", SGD), ("a", LINK)).init(weights())
-    assert_same(jax_ema.ema_params(named), weights())
-    pair = optax.chain(SGD, LINK).init(weights()), optax.adam(1).init(weights())
-    assert_same(jax_ema.ema_params(pair), weights())
 
 
 @pytest.mark.parametrize("options", [{}, {"compensated": True}, {"dtype": "bfloat16"}], ids=str)

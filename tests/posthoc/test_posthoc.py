@@ -174,7 +174,7 @@ def test_nnx(tmp_path):
         for _ in range(3):
             nnx_step(model, optimizer)
         snapshots.save(optimizer)
-    expected = nnx.state(jax_ema.ema_model(optimizer, model, name="sigma_0.1"))
+    expected = jax_ema.ema_params(optimizer, nnx.state(model), name="sigma_0.1")
     assert_same(nnx.state(posthoc.reconstruct(tmp_path, "sigma_0.1", like=model)), expected)
     nnx.update(model, posthoc.reconstruct(tmp_path, "sigma_0.1"))
     assert_same(nnx.state(model), expected)

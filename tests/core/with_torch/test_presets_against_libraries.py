@@ -102,3 +102,31 @@ def test_a_preset_matches_its_library(preset, library, arguments):
         model[0].data.copy_(torch.tensor(weight))
         update(n)
         np.testing.assert_allclose(ours[n - 1], theirs.detach(), atol=3e-6, err_msg=f"call {n}")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "period"),
+    [
+        ({}, 10),
+        ({"update_after_step": 7, "update_every": 1}, 4),
+        ({"update_after_step": 20, "update_every": 4}, 6),
+        ({"update_after_step": 0, "update_every": 3, "beta": 0.7}, 1),
+    ],
+)
+def test_switching_matches_ema_pytorch(arguments, period):
+    steps = np.random.default_rng(0).normal(size=(150, 5)).astype("f4")
+    model = torch.nn.ParameterList([torch.zeros(5, dtype=torch.float64)])
+    theirs = EMA(model, update_model_with_ema_every=period, **arguments)
+    link = jax_ema.ema(presets.ema_pytorch(**arguments), switch_every=period)
+
+    def step(carry, update):
+        update, state = link.update(update, carry[1], carry[0])
+        return (carry[0] + update, state), (carry[0] + update, jax_ema.ema_params(state))
+
+    first = np.zeros(5, "f4")
+    ours = np.stack(jax.lax.scan(step, (first, link.init(first)), steps)[1], axis=1)
+    for n, update in enumerate(steps):
+        model[0].data += torch.tensor(update)
+        theirs.update()
+        both = model[0].detach(), theirs.ema_model[0]
+        np.testing.assert_allclose(ours[n], np.stack(both), atol=2e-5, err_msg=f"call {n + 1}")

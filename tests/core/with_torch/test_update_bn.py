@@ -82,6 +82,9 @@ def test_bad_calls_say_what_to_pass():
         jax_ema.update_bn(variables, [], forward)
     with pytest.raises(ValueError, match="training mode"):
         jax_ema.update_bn(variables, BATCHES, lambda variables, batch: variables["batch_stats"])
+    for lacking in ({"params": variables["params"]}, nnx.Linear(3, 4, rngs=nnx.Rngs(0))):
+        with pytest.raises(ValueError, match="no batch statistics"):
+            jax_ema.update_bn(lacking, BATCHES, forward)
     with pytest.raises(TypeError, match="pair"):
         jax_ema.update_bn(in_equinox("ema")[0][0], BATCHES)
 

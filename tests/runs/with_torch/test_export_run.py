@@ -542,3 +542,24 @@ def test_without_a_step_tx_shows_whether_a_scheduler_counts_steps(tmp_path, size
     back, expected = torch.load(like), 2 if calls == 2 else 20
     assert back["schedule"]["last_epoch"] == expected
     assert back["opt"]["param_groups"][0]["lr"] == pytest.approx(0.01 * 0.5 ** (expected // size))
+
+
+def test_a_link_that_is_not_last_is_not_exported(tmp_path):
+    Script().train(2).save(tmp_path / "run.pt")
+    model = NnxNet()
+    optimizer = nnx.Optimizer(model, optax.chain(AVERAGE, optax.adamw(RATE)), wrt=nnx.Param)
+    with pytest.raises(ValueError, match="last link"):
+        pytorch.export_run(tmp_path / "new.pt", model, optimizer, like=tmp_path / "run.pt")
+    assert not (tmp_path / "new.pt").exists()
+
+
+@pytest.mark.filterwarnings("ignore::jax_ema.EmaWarning")
+def test_a_new_link_is_exported_as_the_weights_that_were_loaded(tmp_path):
+    Script().train(2).save(tmp_path / "run.pt")
+    model = NnxNet()
+    optimizer = nnx.Optimizer(model, optax.chain(optax.adamw(RATE), AVERAGE), wrt=nnx.Param)
+    nnx.update(model, jax.tree.map(lambda w: w + 1, nnx.state(model, nnx.Param)))
+    pytorch.export_run(tmp_path / "new.pt", model, optimizer, like=tmp_path / "run.pt")
+    stored = torch.load(tmp_path / "new.pt")
+    for name, _ in TorchNet().named_parameters():
+        assert torch.equal(stored["ema"][f"module.{name}"], stored["model"][name])

@@ -1,0 +1,105 @@
+"""What every reader of a live state does: refuse a wrong average, and give a new link its start."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_ema import _chains
+from jax_ema._core import blend, decay, masks, paths, placement
+from jax_ema._core import state as states
+from jax_ema._core.paths import Path
+
+Leaves = dict[Path, Any]
+
+
+def choose(tree: Any, name: str | None) -> tuple[str, dict[Path, Any]]:
+    """As `state.choose`, for an average that is known to be what it was meant to be."""
+    name, parts = states.choose(tree, name)
+    links = states.find(tree)
+    for at in parts:
+        if find_culprit(tree, at) is not None:
+            raise ValueError(
+                f"{_chains.MISPLACED}\nIf this is no chain, or what follows changes nothing, pass "
+                f"the link's own state, which can always be read. It is at {paths.show(at)}."
+            )
+        if states.had_bad_decay(links[at], name):
+            raise ValueError(
+                f"The average {name!r} was given {decay.BAD_DECAY}. Correct its schedule. To go on "
+                f"from what it holds now, pass the link's weight_ema[{name!r}] to set_ema."
+            )
+    if not jax.tree.leaves(parts):
+        raise ValueError(masks.NOTHING_SELECTED)
+    return name, parts
+
+
+def find_culprit(tree: Any, at: Path) -> Path | None:
+    """The chain or wrapper that changes the updates after the link at a path, if one does."""
+    depth = _chains.find_culprit(_walk(tree, at), at)
+    return None if depth is None else at[:depth]
+
+
+def _walk(tree: Any, at: Path) -> list[Any]:
+    nodes = [tree]
+    for key in at:
+        nodes.append(_list_children(nodes[-1])[key])
+    return nodes
+
+
+def _list_children(node: Any) -> dict[str, Any]:
+    children = jax.tree.leaves_with_path(node, lambda child: child is not node)
+    return {paths.spell(key_path)[0]: child for key_path, child in children}
+
+
+def start_with_params(tree: Any, at: Path, fields: Mapping[str, Any], name: str, part: Any) -> Any:
+    """As `start_with`, for a caller who passed no weights but those that the tree may hold."""
+    is_new = states.is_new(fields, name)
+    if not decay.is_traced(is_new) and not is_new.any():
+        return part
+    return start_with(find_params(tree, at, part), fields, name, part)
+
+
+def find_params(tree: Any, at: Path, part: Any) -> Leaves:
+    """The weights that lie beside a link as `params`, as in a `TrainState`, in its part's types."""
+    average = paths.named(part)
+    for node in reversed(_walk(tree, at)[:-1]):
+        weights = _list_fitting(paths.named(_list_children(node).get("params")), average)
+        if weights.keys() == average.keys():
+            return {path: blend.copy(w, average[path].dtype) for path, w in weights.items()}
+    return {}
+
+
+def _list_fitting(weights: Leaves, average: Leaves) -> Leaves:
+    """The weights that have values, under the average's names and in its shapes."""
+    arrays = {path: placement.read_ref(w) for path, w in weights.items() if path in average}
+    return {
+        path: jnp.asarray(weight) if isinstance(weight, int | float | complex) else weight
+        for path, weight in arrays.items()
+        if not placement.is_abstract(weight)
+        and (placement.is_array(weight) or isinstance(weight, int | float | complex))
+        and jnp.shape(weight) == average[path].shape
+    }
+
+
+@decay.standard_promotion
+def start_with(weights: Leaves, fields: Mapping[str, Any], name: str, part: Any) -> Any:
+    """A link's part of an average; until the link's first call, that is these weights."""
+    is_new = states.is_new(fields, name)
+    is_known = not decay.is_traced(is_new)
+    if is_known and not is_new.any():
+        return part
+    average = paths.named(part)
+    weights = {path: placement.hold(w) for path, w in _list_fitting(weights, average).items()}
+    if not (is_known and is_new.all()):
+        weights = {path: _select(is_new, w, average[path]) for path, w in weights.items()}
+    return paths.replace(part, weights)
+
+
+def _select(is_new: Any, weight: Any, average: Any) -> jax.Array:
+    average = placement.to_device(placement.read_ref(average))
+    sharding = jax.typeof(average).sharding
+    if sharding.mesh.explicit_axes and jax.typeof(weight).sharding != sharding:
+        weight = jax.sharding.reshard(weight, sharding)
+    flags = is_new.reshape(is_new.shape + (1,) * (average.ndim - is_new.ndim))
+    return jnp.where(flags, weight, average)
