@@ -94,6 +94,15 @@ def write_everything(folder):
     )
     write_later_forms(folder)
     write_set_average(folder)
+    write_marked_links(folder)
+
+
+def write_marked_links(folder):
+    """A new link beside weights that were loaded later, and a link that is not last."""
+    run = new_run("plain")
+    checkpoint.save(folder / "new", run | {"params": jax.tree.map(lambda p: p / 2, run["params"])})
+    misplaced = optax.named_chain(("ema", jax_ema.ema(0.5)), ("sgd", optax.sgd(1.0)))
+    checkpoint.save(folder / "misplaced", run | {"opt_state": misplaced.init(run["params"])})
 
 
 def write_set_average(folder):
@@ -208,6 +217,15 @@ def test_a_stored_average_that_was_set(stored, tmp_path):
         with pytest.warns(jax_ema.EmaWarning) as caught:
             assert_close(posthoc.reconstruct(folder, 0.5)["bias"], 4)
         assert "50% of the result" in str(caught[-1].message)
+
+
+@pytest.mark.parametrize("stored", ARCHIVES[3:], ids=lambda p: p.name, indirect=True)
+def test_stored_marks_of_a_link(stored):
+    assert_close(checkpoint.load_ema(stored / "new")["kernel"], 8)
+    run = stepped("plain", checkpoint.restore(stored / "new", new_run("plain")))
+    assert_close(jax_ema.ema_params(run)["kernel"], 6)
+    with pytest.raises(jax_ema.CheckpointError, match="last link"):
+        checkpoint.load_ema(stored / "misplaced")
 
 
 if __name__ == "__main__":
