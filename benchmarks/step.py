@@ -160,6 +160,7 @@ def step_table(grads: Any, rounds: int = 21, only: int | None = None) -> None:
     adamw = AdamW(grads)
     links = {
         "ema": jax_ema.ema(),
+        "decay 0.99999, which is dithered": jax_ema.ema(0.99999),
         "every=10": jax_ema.ema(every=10),
         "presets.ema_pytorch (skips 9 in 10)": jax_ema.ema(
             jax_ema.presets.ema_pytorch(update_after_step=0)
@@ -180,14 +181,15 @@ def step_table(grads: Any, rounds: int = 21, only: int | None = None) -> None:
     peers = torch_peers(grads) if only is None else {}
     seconds = interleaved({name: case for name, (case, _) in steps.items()} | peers, rounds)
     ms = {name: value * 1000 / CALLS for name, value in seconds.items()}
-    base = ms["AdamW alone"]
+    base, peer = ms["AdamW alone"], ms["optax.incremental_update"]
     rows: list[tuple[object, ...]] = [
-        (name, ms[name] / base, ms[name] - base, f"{temporary:.2f}")
+        (name, ms[name] / base, ms[name] / peer, ms[name] - base, f"{temporary:.2f}")
         for name, (_, temporary) in steps.items()
     ]
-    rows += [(name, "", ms[name], "") for name in peers]
+    rows += [(name, "", "", ms[name], "") for name in peers]
     print(f"\n{size(grads) / 4e6:.1f}M parameters; AdamW alone takes {base:.1f} ms")
-    table(["Step", "Against AdamW", "Added ms", "Temporary memory, in models"], rows)
+    against = ["Against AdamW", "Against incremental_update"]
+    table(["Step", *against, "Added ms", "Temporary memory, in models"], rows)
 
 
 def alone_table() -> None:
@@ -223,33 +225,41 @@ def alone_table() -> None:
     )
 
 
-def compile_table(leaves: int = 2000) -> None:
+def compile_case(leaves: int, link: Any, peer: Callable[[Any, Any], Any] | None = None) -> Case:
     params = {str(i): jnp.ones((8, 8 + i % 16)) for i in range(leaves)}
-    adamw = optax.adamw(1e-4)
+    tx = optax.chain(optax.adamw(1e-4), link)
+    inputs = jax.eval_shape(lambda: (params, tx.init(params), params if peer else None, params))
 
-    def build(tx: Any, peer: Callable[[Any, Any], Any] | None = None) -> Case:
-        inputs = jax.eval_shape(lambda: (params, tx.init(params), params if peer else None, params))
+    def run() -> None:
+        def step(params: Any, state: Any, average: Any, grads: Any) -> Any:
+            updates, state = tx.update(grads, state, params)
+            params = optax.apply_updates(params, updates)
+            return params, state, peer and peer(params, average)
 
-        def run() -> None:
-            def step(params: Any, state: Any, average: Any, grads: Any) -> Any:
-                updates, state = tx.update(grads, state, params)
-                params = optax.apply_updates(params, updates)
-                return params, state, peer and peer(params, average)
+        jax.clear_caches()
+        jax.jit(step, donate_argnums=(0, 1, 2)).lower(*inputs).compile()
 
-            jax.clear_caches()
-            jax.jit(step, donate_argnums=(0, 1, 2)).lower(*inputs).compile()
+    return run
 
-        return run
 
-    cases = {
-        "AdamW, optax.incremental_update": build(adamw, incremental),
-        "AdamW alone": build(adamw),
-        "AdamW, ema": build(optax.chain(adamw, jax_ema.ema())),
-        "AdamW, every=10": build(optax.chain(adamw, jax_ema.ema(every=10))),
-    }
-    seconds = interleaved(cases, 2)
+def compile_table(leaves: int, steps: dict[str, tuple[Any, ...]], rounds: int) -> None:
+    seconds = interleaved(
+        {name: compile_case(leaves, *step) for name, step in steps.items()}, rounds
+    )
     rows = [(name, s, s / next(iter(seconds.values()))) for name, s in seconds.items()]
     table([f"Trace and compile {leaves:,} leaves", "Seconds", "Against the first"], rows)
+
+
+def compile_tables() -> None:
+    many = {
+        "AdamW, optax.incremental_update": (optax.identity(), incremental),
+        "AdamW alone": (optax.identity(),),
+        "AdamW, ema": (jax_ema.ema(),),
+        "AdamW, every=10": (jax_ema.ema(every=10),),
+    }
+    storages = {f"AdamW, {name}": (jax_ema.ema(dtype=name),) for name in ("float32", "bfloat16")}
+    compile_table(300, storages, rounds=5)
+    compile_table(2000, many, rounds=2)
 
 
 if __name__ == "__main__":
@@ -260,7 +270,7 @@ if __name__ == "__main__":
         "alone": alone_table,
         "large": lambda: step_table(weights(120), rounds=5, only=1),
         "accelerator": lambda: step_table(accelerator_weights(), rounds=9),
-        "compile": compile_table,
+        "compile": compile_tables,
     }
     for part in sys.argv[1:] or ("step", "alone", "large", "compile"):
         parts[part]()
