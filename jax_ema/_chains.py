@@ -82,7 +82,9 @@ class _Form:
             return {str(position): member for position, member in enumerate(node)}
         is_stored_dict = isinstance(node, Mapping) and not self.has_classes
         if is_stored_dict and all(str(key).isdecimal() for key in node):
-            return {str(key): node[key] for key in sorted(node, key=int)}
+            return {
+                str(key): node[key] for key in sorted(node, key=lambda k: (len(str(k)), str(k)))
+            }
         return {}
 
     def _list_fields(self, node: Any) -> Mapping[str, Any]:

@@ -74,29 +74,28 @@ def blend(
         carried = widen(residual, dtype)
         step = _take_share((old - target) + carried, call, carried, residual.dtype) - carried
 
+    # Rounded values stay in the working type to the end, since a CPU is slow at bfloat16.
+    nearest = widen(target.astype(storage), dtype)
     if seed is None:
-        blended = (old - step).astype(storage)
+        blended = widen((old - step).astype(storage), dtype)
     else:
         # An average that is already the weight's nearest neighbour stays: frozen leaves hold still.
-        settled = target.astype(storage) == average
         thresholds = rounding.draw_thresholds(old.shape, seed, call.turn, window)
-        blended = rounding.round_to_bfloat16(old - step, thresholds, settled, average)
+        blended = rounding.dither_to_bfloat16(old - step, thresholds, nearest == old, old)
 
     # An element that is not blended is a copy of the weight if that is finite, and else stays.
     is_blended, is_finite = jnp.isfinite(old), jnp.isfinite(target)
     if call.blends is not None:
         is_blended &= call.blends
-    unblended = jnp.where(is_finite, target.astype(storage), average)
+    unblended = jnp.where(is_finite, nearest, old)
     if call.is_first is not None and jnp.issubdtype(dtype, jnp.floating):
         is_blended &= old != _EMPTY
-        becomes_empty = call.is_first & ~is_finite & jnp.isfinite(old)
-        unblended = jnp.where(becomes_empty, _EMPTY, unblended).astype(storage)
+        unblended = jnp.where(call.is_first & ~is_finite & jnp.isfinite(old), _EMPTY, unblended)
     new = jnp.where(is_blended, blended, unblended)
     if residual is None:
-        return new, None
-    kept = widen(new, dtype)
-    lost = jnp.where(is_blended, (old - kept) - step, jnp.where(is_finite, target - kept, carried))
-    return new, _keep_finite(lost).astype(residual.dtype)
+        return rounding.narrow(new, storage), None
+    lost = jnp.where(is_blended, (old - new) - step, jnp.where(is_finite, target - new, carried))
+    return rounding.narrow(new, storage), _keep_finite(lost).astype(residual.dtype)
 
 
 def _take_share(gap: jax.Array, call: Call, total: jax.Array, dtype: Any) -> jax.Array:

@@ -10,7 +10,7 @@ import optax
 from jax.typing import DTypeLike
 
 from jax_ema._core import decay as decays
-from jax_ema._core import paths, placement, splitting, stepping, switching
+from jax_ema._core import paths, placement, splitting, starting, stepping, switching
 from jax_ema._core.averaging import Averaging, Leaves
 from jax_ema._core.decay import Decay
 from jax_ema._core.state import WeightEmaState
@@ -190,7 +190,7 @@ def _step(
 ) -> tuple[Leaves, WeightEmaState]:
     """The updates that replace the optimizer's own, if any, and the new state."""
     steps = {path: step for path, step in steps.items() if _is_number(old[path], step)}
-    state, has_started = stepping.start(averaging, old, state)
+    state, has_started = starting.start(averaging, old, state)
     # The start reads the weights that the caller's step overwrites. Unless the updates wait for it,
     # XLA copies the model. Those of a switch do so anyway.
     must_wait = is_traced and has_started is not None and switch_every is None

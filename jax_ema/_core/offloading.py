@@ -15,6 +15,7 @@ from jax import lax
 from jax_ema._core import placement
 from jax_ema._core.paths import Path
 from jax_ema._core.rounding import Window
+from jax_ema._errors import warn
 
 # From a leaf's path, its stored arrays, its weight and its window to the new stored arrays.
 Update = Callable[[Path, Any, jax.Array, Window | None], Any]
@@ -62,6 +63,26 @@ class Pipeline:
 
     def _fetch(self, arrays: Any) -> Any:
         return jax.tree.map(lambda array: placement.to_device(array, self.moves), arrays)
+
+
+def find_pipeline(
+    offload: bool, stored: dict[Path, Any], weights: dict[Path, Any]
+) -> Pipeline | None:
+    """How an offloaded average is updated. None if it is on the device."""
+    averages = [average for average, _ in stored.values()]
+    if any(map(placement.on_host, averages)):
+        return Pipeline(moves=True)
+    if not offload:
+        return None
+    # Only on a mesh does a tracer say for sure where its array is.
+    on_mesh = [x for x in averages if not jax.typeof(x).sharding.mesh.empty]
+    if on_mesh and placement.has_host_memory(on_mesh):
+        warn(
+            "offload=True, but the average is on the device, and stays there. jax.eval_shape drops "
+            "memory kinds, so restore with jax_ema.checkpoint.restore, or into a concrete state."
+        )
+        return None
+    return Pipeline(moves=placement.has_host_memory(weights.values()))
 
 
 def _advance(move: Update, path: Path, stored: Any, weight: jax.Array, piece: int) -> Any:

@@ -54,6 +54,21 @@ def _widen_bfloat16(x: jax.Array) -> jax.Array:
 _widen_bfloat16.defjvps(lambda tangent, wide, x: tangent.astype(wide.dtype))
 
 
+def narrow(x: jax.Array, dtype: Any) -> jax.Array:
+    """The inverse of `widen`, for values that the type holds exactly."""
+    exact: jax.Array = _narrow_to_bfloat16(x) if dtype == jnp.bfloat16 else x
+    return exact.astype(dtype)
+
+
+@jax.custom_jvp
+def _narrow_to_bfloat16(x: jax.Array) -> jax.Array:
+    bits = lax.bitcast_convert_type(x, jnp.uint32) >> 16
+    return lax.bitcast_convert_type(bits.astype(jnp.uint16), jnp.bfloat16)
+
+
+_narrow_to_bfloat16.defjvps(lambda tangent, narrowed, x: tangent.astype(narrowed.dtype))
+
+
 def clip_to_range(x: Any, dtype: Any) -> Any:
     """The array, with the finite values that would overflow the type moved to its largest.
 
@@ -123,13 +138,15 @@ def draw_thresholds(
 
 
 @jax.custom_jvp
-def round_to_bfloat16(
+def dither_to_bfloat16(
     x: jax.Array, thresholds: jax.Array, stays: jax.Array, old: jax.Array
 ) -> jax.Array:
-    """`x`, rounded at the thresholds; or the old value where it stays. The derivative is `x`'s."""
-    bits = lax.bitcast_convert_type(x, jnp.uint32) + thresholds
-    rounded = lax.bitcast_convert_type((bits >> 16).astype(jnp.uint16), jnp.bfloat16)
-    return jnp.where(stays, old, rounded)
+    """`x`, rounded at the thresholds, or the old value where it stays; all held in float32.
+
+    The derivative is that of `x`.
+    """
+    bits = (lax.bitcast_convert_type(x, jnp.uint32) + thresholds) & jnp.uint32(0xFFFF0000)
+    return jnp.where(stays, old, lax.bitcast_convert_type(bits, jnp.float32))
 
 
-round_to_bfloat16.defjvps(lambda tangent, new, *_: tangent.astype(new.dtype), None, None, None)
+dither_to_bfloat16.defjvps(lambda tangent, *_: tangent, None, None, None)

@@ -107,41 +107,59 @@ def find(tree: Any) -> dict[Path, Mapping[str, Any]]:
 
 def scalar(field: Any) -> Any:
     """The Python value of a field, which NNX may have wrapped."""
-    return np.asarray(unwrap(field)).item()
-
-
-def unwrap(field: Any) -> Any:
-    """The array of a field, which NNX may have wrapped."""
     (leaf,) = jax.tree.leaves(field)
-    return placement.read_ref(leaf)
+    return np.asarray(placement.read_ref(leaf)).item()
 
 
 def is_new(fields: Mapping[str, Any], name: str) -> Any:
     """Whether an average has yet to take its start. It is a NumPy value, unless it is traced."""
-    filled, mark = (_peek(fields[field][name]) for field in ("filled", "filled_residual"))
+    filled, mark = (_peek(fields, field, name) for field in ("filled", "filled_residual"))
     return (filled == 0) & (mark == NEW_MARK)
 
 
 def had_bad_decay(fields: Mapping[str, Any], name: str) -> bool:
     """Whether a decay above 1, or NaN, is known to have reached an average."""
-    rate = _peek(fields["last_rate"][name])
+    rate = _peek(fields, "last_rate", name)
     return not isinstance(rate, jax.core.Tracer) and bool(np.isnan(rate).any())
 
 
 def read_count(fields: Mapping[str, Any]) -> Any:
-    return _peek(fields["count"]).max()
+    return _peek(fields, "count").max()
 
 
-def _peek(field: Any) -> Any:
-    """A scalar field on the host, if it has a value yet. `vmap` and `pmap` give it an axis."""
-    array = unwrap(field)
+def _peek(fields: Mapping[str, Any], *path: str) -> Any:
+    """A scalar field on the host, unless it is traced. `vmap` and `pmap` give it an axis.
+
+    It is 0 if it has no value, as in a snapshot or after a partial restore.
+    """
+    array = placement.read_ref(paths.named({path[0]: fields.get(path[0])}).get(paths.trim(path)))
     if isinstance(array, jax.core.Tracer):
         return array
-    if placement.is_abstract(array):
-        return np.zeros(())
+    if array is None or array is ... or placement.is_abstract(array):
+        return np.zeros((), np.int32)
     if isinstance(array, jax.Array) and not array.is_fully_addressable:
         return np.ravel(jax.device_get(array.addressable_data(0)))[0]
     return np.asarray(jax.device_get(array))
+
+
+def list_stored(state: WeightEmaState, name: str) -> dict[Path, Any]:
+    """For each leaf of one average, that leaf and its residual or None."""
+    residuals = paths.named(state.residual.get(name))
+    averages = paths.named(state.weight_ema[name])
+    return {path: (average, residuals.get(path)) for path, average in averages.items()}
+
+
+def list_averages(stored: dict[Path, Any]) -> dict[Path, Any]:
+    return {path: average for path, (average, _) in stored.items()}
+
+
+def replace_stored(state: WeightEmaState, name: str, stored: dict[Path, Any]) -> WeightEmaState:
+    average = paths.replace(state.weight_ema[name], list_averages(stored))
+    state = state._replace(weight_ema=state.weight_ema | {name: average})
+    if name not in state.residual:
+        return state
+    residual = paths.replace(state.residual[name], {p: lost for p, (_, lost) in stored.items()})
+    return state._replace(residual=state.residual | {name: residual})
 
 
 def list_full_average(

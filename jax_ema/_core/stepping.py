@@ -9,92 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jax_ema._core import blend, branching, paths, placement, rounding, timing
+from jax_ema._core import blend, branching, paths, rounding, timing
 from jax_ema._core import state as states
 from jax_ema._core.averaging import Averaging, Leaves
 from jax_ema._core.blend import Call
 from jax_ema._core.decay import standard_promotion
-from jax_ema._core.offloading import Pipeline
+from jax_ema._core.offloading import Pipeline, find_pipeline
 from jax_ema._core.paths import Path
 from jax_ema._core.rounding import Window
 from jax_ema._core.state import FRESH, WeightEmaState
-from jax_ema._errors import warn
 
-# Each is traced and lowered once for each shape, however many leaves have it.
-_blend_leaf = jax.jit(blend.blend)
-_copy_weight = jax.jit(blend.copy, static_argnums=1)
-_find_first_residual = jax.jit(blend.find_first_residual, static_argnums=1)
-
-
-def start(
-    averaging: Averaging, weights: Leaves, state: WeightEmaState
-) -> tuple[WeightEmaState, jax.Array | None]:
-    """The state, in which each average that has yet to start is a copy of these weights.
-
-    If that takes a branch, a True comes with it that is known only once the branch has run.
-    """
-    results = []
-    for name in averaging.schedules:
-        stored, is_new = _list_stored(state, name), states.is_new(state._asdict(), name)
-        pipeline = _find_pipeline(averaging, stored, weights)
-        if pipeline and pipeline.moves:
-            stored = pipeline.send(stored)
-        if pipeline or averaging.skips_calls(name) or _starts_in_branch(averaging, stored, weights):
-            overwrite = functools.partial(_overwrite, averaging, pipeline)
-            stored, has_run = branching.run_if(is_new, overwrite, (stored, ~is_new), weights)
-            results.append(has_run)
-        else:
-            sliced = averaging.slice_weights(weights, _list_averages(stored))
-            stored = {p: _select_start(is_new, arrays, sliced[p]) for p, arrays in stored.items()}
-        state = _replace_stored(state, name, stored)
-    return state, functools.reduce(jnp.logical_and, results) if results else None
-
-
-def _starts_in_branch(averaging: Averaging, stored: Leaves, weights: Leaves) -> bool:
-    """On a CPU, XLA would copy the model to read the old weights beside the new ones.
-
-    An accelerator reads both in one kernel. A branch cannot change an array's sharding.
-    """
-    if placement.find_platform(weights.values()) != "cpu":
-        return False
-    averages = _list_averages(stored).items()
-    return bool(averaging.shard_over) or all(_lies_alike(x, weights[p]) for p, x in averages)
-
-
-def _lies_alike(average: jax.Array, weight: jax.Array) -> bool:
-    """Whether they are split alike over Explicit axes, and vary alike inside `shard_map`."""
-    ours, theirs = jax.typeof(average), jax.typeof(weight)
-    same = theirs.update(dtype=ours.dtype, weak_type=ours.weak_type, sharding=ours.sharding)
-    return bool(ours.sharding.spec == theirs.sharding.spec and ours == same)
-
-
-def _overwrite(
-    averaging: Averaging, pipeline: Pipeline | None, carried: Any, weights: Leaves
-) -> tuple[Leaves, jax.Array]:
-    stored, has_run = carried
-    weights = averaging.slice_weights(weights, _list_averages(stored))
-    if pipeline and pipeline.moves:
-        return pipeline.run(_copy_leaf, stored, weights, reads=False), has_run | True
-    new = {}
-    for path, arrays in stored.items():
-        copies = _copy_leaf(path, arrays, weights[path], None)
-        # A plain copy compiles faster, but a branch must keep each array's type and sharding.
-        fits = jax.typeof(copies[0]) == jax.typeof(arrays[0]) and not averaging.shard_over
-        new[path] = copies if fits else _select_start(~has_run, arrays, weights[path])
-    return new, has_run | True
-
-
-def _copy_leaf(path: Path, arrays: Any, weight: jax.Array, window: Window | None) -> Any:
-    average, residual = arrays
-    lost = None if residual is None else _find_first_residual(weight, average.dtype)
-    is_same_type = weight.dtype == average.dtype
-    return (weight if is_same_type else _copy_weight(weight, average.dtype)), lost
-
-
-@jax.jit
-def _select_start(is_new: jax.Array, arrays: Any, weight: jax.Array) -> Any:
-    copies = _copy_leaf((), arrays, weight, None)
-    return jax.tree.map(functools.partial(jnp.where, is_new), copies, arrays)
+_blend_leaf = jax.jit(blend.blend)  # Traced and lowered once for each shape.
 
 
 @standard_promotion
@@ -107,8 +32,8 @@ def advance(averaging: Averaging, weights: Leaves, state: WeightEmaState) -> Wei
         call, values = _plan_call(averaging, name, count, state)
         for field, value in values.items():
             scalars[field][name] = value
-        stored = _update_average(averaging, name, _list_stored(state, name), weights, call)
-        state = _replace_stored(state, name, stored)
+        stored = _update_average(averaging, name, states.list_stored(state, name), weights, call)
+        state = states.replace_stored(state, name, stored)
     settings: dict[str, Any] = {
         field: jnp.where(count > 0, value, getattr(state, field))  # Keeps the old placement.
         for field, value in averaging.list_settings().items()
@@ -156,7 +81,7 @@ def _plan_call(
 def _update_average(
     averaging: Averaging, name: str, stored: Leaves, weights: Leaves, call: Call
 ) -> Leaves:
-    pipeline = _find_pipeline(averaging, stored, weights)
+    pipeline = find_pipeline(averaging.offload, stored, weights)
     update = functools.partial(_update_leaves, pipeline)
     # Left alone, XLA makes a kernel for each seed, and works out a schedule in each leaf's kernel.
     # Both are slow to compile. A constant rate stays in sight, which keeps its rounding as it is.
@@ -194,41 +119,3 @@ def _list_seeds(name: str, stored: Leaves) -> Leaves:
         for path, (average, residual) in stored.items()
         if average.dtype == jnp.bfloat16 and residual is None
     }
-
-
-def _list_stored(state: WeightEmaState, name: str) -> Leaves:
-    """For each leaf of one average, that leaf and its residual or None."""
-    residuals = paths.named(state.residual.get(name))
-    averages = paths.named(state.weight_ema[name])
-    return {path: (average, residuals.get(path)) for path, average in averages.items()}
-
-
-def _list_averages(stored: Leaves) -> Leaves:
-    return {path: average for path, (average, _) in stored.items()}
-
-
-def _replace_stored(state: WeightEmaState, name: str, stored: Leaves) -> WeightEmaState:
-    average = paths.replace(state.weight_ema[name], _list_averages(stored))
-    state = state._replace(weight_ema=state.weight_ema | {name: average})
-    if name not in state.residual:
-        return state
-    residual = paths.replace(state.residual[name], {p: lost for p, (_, lost) in stored.items()})
-    return state._replace(residual=state.residual | {name: residual})
-
-
-def _find_pipeline(averaging: Averaging, stored: Leaves, weights: Leaves) -> Pipeline | None:
-    """How an offloaded average is updated. None if it is on the device."""
-    averages = _list_averages(stored).values()
-    if any(map(placement.on_host, averages)):
-        return Pipeline(moves=True)
-    if not averaging.offload:
-        return None
-    # Only on a mesh does a tracer say for sure where its array is.
-    on_mesh = [x for x in averages if not jax.typeof(x).sharding.mesh.empty]
-    if on_mesh and placement.has_host_memory(on_mesh):
-        warn(
-            "offload=True, but the average is on the device, and stays there. jax.eval_shape drops "
-            "memory kinds, so restore with jax_ema.checkpoint.restore, or into a concrete state."
-        )
-        return None
-    return Pipeline(moves=placement.has_host_memory(weights.values()))

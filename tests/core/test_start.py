@@ -142,6 +142,10 @@ def test_a_state_without_the_mark_goes_on_from_its_own_copy():
     assert jax_ema.ema_params(link.update(jnp.array(2.0), state, jnp.array(2.0))[1]) == 6
 
 
+def test_a_state_that_was_restored_without_its_scalars_is_read():
+    assert_same(jax_ema.ema_model({"weight_ema": {"ema": weights()}}, weights(seed=1)), weights())
+
+
 def test_a_new_averager_reads_as_its_own_start():
     assert_same(jax_ema.ema_params(jax_ema.averager().init(weights()), weights(seed=1)), weights())
 
