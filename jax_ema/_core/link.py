@@ -204,9 +204,13 @@ def _step(
 
 
 @jax.jit
-def _wait_for(true: jax.Array, step: jax.Array) -> jax.Array:
-    """The same step. A product with 1 would change how the caller's sum is rounded."""
-    return jnp.where(true, step, jnp.zeros_like(step))
+def _wait_for(flag: jax.Array, step: jax.Array) -> jax.Array:
+    """The same step, which now depends on a flag.
+
+    XLA keeps this condition, and LLVM removes it from the kernel. Anything that stayed, such as a
+    product with 1, would change how the caller's sum of weight and step is rounded.
+    """
+    return jnp.where((flag.astype(jnp.int32) | 1) != 0, step, jnp.zeros_like(step))
 
 
 def _is_number(weight: jax.Array, step: jax.Array) -> bool:

@@ -86,6 +86,21 @@ def test_the_link_averages_the_new_weights_and_passes_updates_through():
     assert_close(jax_ema.ema_params(state)["scale"], reference(history, 0.8))
 
 
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize("plain", [optax.adam(0.1), optax.sgd(0.1, 0.9)], ids=["adam", "sgd"])
+def test_the_link_changes_no_bit_of_a_weight_of_any_size(plain):
+    """Small leaves get kernels of another kind, in which a fused multiply-add is easily lost."""
+
+    def first():
+        return [
+            jnp.sin(jnp.arange(1.0, size + 1) + n) for n, size in enumerate([1, 1, 1, 2, 7, 99])
+        ]
+
+    assert_same(
+        train(optax.chain(plain, jax_ema.ema()), first(), 20)[0], train(plain, first(), 20)[0]
+    )
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_decay_zero_copies_the_rounded_weights_exactly(dtype):
     params, state = train(optax.chain(optax.sgd(0.37), jax_ema.ema(0.0)), weights(dtype), 3)
