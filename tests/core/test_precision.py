@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 from drift import drifting, error, ours
-from support import assert_same, mesh_of, spread
+from support import mesh_of, spread
 
 import jax_ema
 from jax_ema import schedules
@@ -126,10 +126,13 @@ def test_the_dither_does_not_depend_on_the_device_count():
 
 @pytest.mark.usefixtures("on_cpu")
 def test_decay_0_9999_is_not_dithered(history):
-    expected, rate = history[0], np.float32(1 - 0.9999)
+    """XLA fuses the product into the sum on some CPUs. Every bit must follow one of the two."""
+    rate = np.float32(1 - 0.9999)
+    separate = fused = history[0]
     for weight in history[1:2000]:
-        expected = expected - rate * (expected - weight)
-    assert_same(ours(history[:2000], 0.9999), expected)
+        separate = separate - rate * (separate - weight)
+        fused = (fused - rate * (fused - weight).astype("f8")).astype("f4")
+    assert ours(history[:2000], 0.9999).tolist() in (separate.tolist(), fused.tolist())
 
 
 @pytest.mark.parametrize("weight_type", ["float32", "float16"])
