@@ -63,5 +63,10 @@ def test_the_average_adds_no_collective_to_forward_and_backward_passes(offload):
     alone, _ = compile_step(optax.identity(), "layers", batch=256)
     text, _ = compile_step(jax_ema.ema(offload=offload), "layers", batch=256)
     assert list_collectives(text) == list_collectives(alone) != []
-    # The branch lets the gradients be freed before the first fetch, so XLA must not remove it.
-    assert (" conditional(" in text) == offload
+
+
+def test_offload_keeps_a_branch_that_is_always_taken():
+    """It lets the gradients be freed before the first fetch. The other branch is the start."""
+    for offload, branches in [(False, 1), (True, 2)]:
+        text, _ = compile_step(jax_ema.ema(0.9999, offload=offload), "3 leaves")
+        assert text.count(" conditional(") == branches
