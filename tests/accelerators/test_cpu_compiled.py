@@ -68,5 +68,5 @@ def test_the_average_adds_no_collective_to_forward_and_backward_passes(offload):
 def test_offload_keeps_a_branch_that_is_always_taken():
     """It lets the gradients be freed before the first fetch. The other branch is the start."""
     for offload, branches in [(False, 1), (True, 2)]:
-        text, _ = compile_step(jax_ema.ema(0.9999, offload=offload), "3 leaves")
+        text, _ = compile_step(jax_ema.ema(0.9999, offload=offload), "layers", batch=256)
         assert text.count(" conditional(") == branches

@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 from drift import drifting, error, ours
-from support import mesh_of, spread
+from support import bits, mesh_of, spread
 
 import jax_ema
 from jax_ema import schedules
@@ -132,7 +132,7 @@ def test_decay_0_9999_is_not_dithered(history):
     for weight in history[1:2000]:
         separate = separate - rate * (separate - weight)
         fused = (fused - rate * (fused - weight).astype("f8")).astype("f4")
-    assert ours(history[:2000], 0.9999).tolist() in (separate.tolist(), fused.tolist())
+    assert bits(ours(history[:2000], 0.9999)) in (bits(separate), bits(fused))
 
 
 @pytest.mark.parametrize("weight_type", ["float32", "float16"])
