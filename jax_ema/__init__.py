@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from jax_ema import checkpoint, posthoc, presets, pytorch, schedules
     from jax_ema._convert.converting import convert
     from jax_ema._core.link import Averager, averager, ema
-    from jax_ema._core.readers import ema_model, ema_params, set_ema
+    from jax_ema._core.metrics import ema_metrics
+    from jax_ema._core.readers import ema_model, ema_params
+    from jax_ema._core.setting import set_ema
     from jax_ema._core.state import WeightEmaState
     from jax_ema._core.statistics import update_bn
     from jax_ema._read.checkpoint import Checkpoint
@@ -37,6 +39,7 @@ __all__ = [
     "convert",
     "diff",
     "ema",
+    "ema_metrics",
     "ema_model",
     "ema_params",
     "merge",
@@ -54,7 +57,9 @@ __getattr__, __dir__ = on_first_use(
     __name__,
     {
         "_core.link": ("Averager", "averager", "ema"),
-        "_core.readers": ("ema_model", "ema_params", "set_ema"),
+        "_core.metrics": ("ema_metrics",),
+        "_core.readers": ("ema_model", "ema_params"),
+        "_core.setting": ("set_ema",),
         "_core.state": ("WeightEmaState",),
         "_core.statistics": ("update_bn",),
         "_read.checkpoint": ("Checkpoint",),

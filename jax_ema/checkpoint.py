@@ -10,14 +10,14 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from jax_ema._convert import loading
-from jax_ema._core import paths, taking
+from jax_ema._convert.matching import Edits
+from jax_ema._core import paths, selecting, taking
 from jax_ema._core import state as states
-from jax_ema._errors import CheckpointError
 from jax_ema._orbax import restoring, saving
+from jax_ema._orbax.changes import Changes
 from jax_ema._orbax.stored import Stored
 from jax_ema._read.reading import read
-from jax_ema._runs import adopting
+from jax_ema._runs import adopting, evaluating
 
 __all__ = ["adopt", "load_ema", "restore", "save"]
 
@@ -56,12 +56,16 @@ def restore(
     init_ema_from: str | None = None,
     ema_into: str | Mapping[str, str] | None = None,
     ignore: str | Iterable[str] = (),
+    fresh: str | Iterable[str] = (),
+    resized: str | Iterable[str] = (),
+    optimizer: bool = True,
 ) -> _Tree:
     """Restores a checkpoint with the structure, dtypes and shardings of `like`.
 
     Leaves are matched by name before any is read. A missing, extra, reshaped or narrowed leaf
-    raises `CheckpointError`. Where `like` is concrete, a change of `every`, `start` or `debias`
-    warns.
+    raises `CheckpointError`, with the arguments that would settle it. The chain may gain or lose
+    links without state, such as a clip. Where `like` is concrete, a change of `every`, `start` or
+    `debias` warns.
 
     Args:
         path: One checkpoint, or a folder of steps.
@@ -72,6 +76,13 @@ def restore(
         ema_into: For a `like` without the link, the path in it that receives the link's average.
             For several averages, a dict of such paths by name.
         ignore: Paths in the checkpoint that `like` leaves out on purpose.
+        fresh: Weights that keep `like`'s values, whatever the checkpoint has or lacks under their
+            names. Their moments and averages do too. Each is a dotted name in the model, the start
+            of one, or an `fnmatch` pattern.
+        resized: Weights, named likewise, that take the stored values where the shapes overlap and
+            `like`'s elsewhere. Their moments and averages do too.
+        optimizer: False keeps `like`'s optimizer state, which may be another optimizer's. The
+            weights, the averages and their count are restored.
 
     Returns:
         A tree like `like`, with the stored values.
@@ -81,7 +92,17 @@ def restore(
     """
     like, join = paths.split_nnx(like)
     find_other = functools.partial(adopting.find_other_average, path, step)
-    changes = restoring.Changes(init_ema_from, ema_into, ignore, find_other_average=find_other)
+    if not isinstance(optimizer, bool):
+        raise TypeError(f"optimizer must be True or False, not {type(optimizer).__name__}.")
+    changes = Changes(
+        init_ema_from,
+        ema_into,
+        ignore,
+        fresh=selecting.parse("fresh", fresh),
+        resized=selecting.parse("resized", resized),
+        optimizer=optimizer,
+        find_other_average=find_other,
+    )
     return join(restoring.restore(Stored(path, step), like, changes))
 
 
@@ -115,7 +136,7 @@ def adopt(
     if not states.find(like):
         raise ValueError("`like` has no average to adopt into. End its chain in jax_ema.ema(...).")
     stored = Stored(path, step)
-    changes = restoring.Changes(adoption=adopting.describe(stored.path, at, count))
+    changes = Changes(adoption=adopting.describe(stored.path, at, count))
     return join(restoring.restore(stored, like, changes))
 
 
@@ -127,22 +148,31 @@ def load_ema(
     step: int | None = None,
     at: str | None = None,
     unreplicate: bool = False,
+    fresh: str | Iterable[str] = (),
+    resized: str | Iterable[str] = (),
+    online: str | None = None,
 ) -> Any:
-    """Reads only the averaged weights from a training checkpoint.
+    """Reads the averaged model from a training checkpoint, and none of the optimizer's moments.
 
-    Another project's average is found as by `jax_ema.read`, also in a msgpack or npz file.
+    What the average does not cover, such as batch statistics and frozen weights, comes from the
+    checkpoint's trained network. Another project's average is found as by `jax_ema.read`, also in a
+    msgpack or npz file.
 
     Args:
         path: One checkpoint, or a folder of steps.
-        like: The weights, concrete or abstract, as in `ema_params`. An abstract leaf that is not
-            averaged, such as a batch statistic, is read from the checkpoint's trained weights.
-            Without `like` the result is nested dicts, less NNX's `value` levels.
+        like: The model, its weights or Linen's variables, concrete or abstract. Its own values
+            serve only for what the checkpoint lacks, such as a LoRA's base. Without `like` the
+            result is nested dicts, less NNX's `value` levels and random streams.
         name: Which average, where there are several.
         step: The step to take from a folder; by default the latest finished one.
         at: The path of a subtree, such as `"generator"`, where there are several optimizers.
             A link's own path gives its average wherever it stood in the chain.
         unreplicate: Drop the device axis that `pmap` left on every leaf. It also goes if `like`
             lacks it.
+        fresh: Weights that keep `like`'s values, as in `restore`.
+        resized: Weights that take the stored values where the shapes overlap, as in `restore`.
+        online: The location of the trained network, if the checkpoint has several and neither their
+            keys nor their values say which one was averaged.
 
     Returns:
         The average, in the form of `like`.
@@ -151,14 +181,8 @@ def load_ema(
         CheckpointError: The checkpoint has no such average, or it does not fit `like`; or it is
             wrong, as in `ema_params`.
     """
-    ckpt = read(path, step=step, at=at, unreplicate=unreplicate)
-    shapes = {getattr(leaf, "shape", ()) for leaf in paths.named(paths.split_nnx(like)[0]).values()}
-    if ckpt._has_unwanted_replicas(name, shapes):
-        ckpt = read(path, step=step, at=at, unreplicate=True)
-    weights, trained = ckpt._take_for_jax(name)
-    if weights.framework == "pytorch" and trained is None:
-        raise CheckpointError(
-            "These weights have PyTorch's names and axes. "
-            "Use pytorch.to_flax(read(path).ema(), like)."
-        )
-    return loading.load_tree(weights) if like is None else loading.load_into(like, weights, trained)
+    edits = Edits(selecting.parse("fresh", fresh), selecting.parse("resized", resized))
+    if like is None and edits != Edits():
+        raise ValueError("fresh= and resized= keep values of `like`. Pass the new model as like=.")
+    open_checkpoint = functools.partial(read, path, step=step, at=at, unreplicate=unreplicate)
+    return evaluating.load(open_checkpoint, like, name, online, edits)

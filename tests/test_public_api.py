@@ -64,10 +64,15 @@ PINNED = Path(__file__).with_name("public_api.txt")
 
 
 def extends(line, old):
-    """Whether the line is the old one, with at most new flags or optional keywords at its end."""
+    """Whether the line is the old one, with at most new flags or optional keywords at its end.
+
+    An argument that was required may also have gained a default.
+    """
     if old.startswith("jax-ema"):
         return re.fullmatch(re.escape(old) + r"( --[\w-]+)*", line)
     keywords = r"(, \*)?(, \w+=[^,]*)*" if "*" in old else r"(, \*(, \w+=[^,]*)+)?"
+    for required in re.findall(r"[( ](\w+)(?=[,)])", old):
+        line = re.sub(rf"(?<=[( ]){required}=[^,)]*", required, line)
     return line == old or re.fullmatch(re.escape(old[:-1]) + keywords + r"\)", line)
 
 

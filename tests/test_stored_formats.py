@@ -167,6 +167,17 @@ def test_a_stored_state_opens_and_trains_on(stored, kind):
     assert_close(jax_ema.ema_params(run, name="ema")["kernel"], following)
 
 
+@pytest.mark.parametrize(
+    ("stored", "share"),
+    [(archive, 0 if number < 5 else 0.125) for number, archive in enumerate(ARCHIVES, 1)],
+    indirect=["stored"],
+)
+def test_the_initial_share_of_a_stored_state(stored, share):
+    """The first four archives lack it, so their averages count as full ones."""
+    run = stepped("plain", checkpoint.restore(stored / "plain", new_run("plain")))
+    assert jax_ema.ema_metrics(run)["initial_share"] == share
+
+
 def test_stored_snapshots(stored):
     assert_close(posthoc.reconstruct(stored / "snapshots", 0.5)["bias"], 7.5)
     assert_close(posthoc.reconstruct(stored / "snapshots", 0.0)["bias"], 4)

@@ -1,23 +1,25 @@
 """Puts stored weights that have JAX's names and axes into a model, or onto the device."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ema._convert import models
+from jax_ema._convert import matching, models
+from jax_ema._convert.matching import Edits, Source
 from jax_ema._convert.models import Leaf, Model
-from jax_ema._core import paths, placement
+from jax_ema._core import covering, paths, placement, resizing
 from jax_ema._core.paths import Path
-from jax_ema._errors import CheckpointError, differences
-from jax_ema._index import nesting
+from jax_ema._index import neighbours, nesting
+from jax_ema._index.neighbours import Neighbours
 from jax_ema._weights import read_ahead
 from jax_ema._weights.tensors import Tensor, Tensors, cast
 from jax_ema._weights.weights import Weights
 
+_Value = TypeVar("_Value")
 _STATISTICS = (".mean", ".var")
 
 
@@ -42,34 +44,47 @@ def put_on_device(array: np.ndarray) -> Any:
     return jax.device_put(array).block_until_ready()
 
 
-def load_into(like: Any, weights: Weights, trained: Mapping[str, Tensor] | None) -> Any:
-    """A copy of `like` with the weights.
+def load_into(like: Any, weights: Weights, edits: Edits | None = None) -> Any:
+    """A copy of `like` with the weights, which must be all but its batch statistics."""
+    source = _describe_whole(weights, paths.split_nnx(like)[0], models.survey(like).values())
+    return load_source(like, source, edits)
 
-    With `trained`, the weights are an average that may leave some out, and so may `like` keep its
-    own values for those. An abstract leaf then takes the trained one.
-    """
+
+def load_source(like: Any, source: Source, edits: Edits | None) -> Any:
+    """`edits` is None for a caller that has no such arguments."""
     tree, join = paths.split_nnx(like)
     leaves = {path: x for path, x in paths.named(tree).items() if placement.is_array(x)}
-    if trained is None:
-        run_state = leaves.keys() - models.survey(like).values().keys()
-        wanted = {path: leaf for path, leaf in leaves.items() if path not in run_state}
-        found = _match(wanted, weights, tree, _may_keep_statistic, ignored=run_state)
-    else:
-        found = _match_partial(leaves, weights, tree, trained)
+    found = matching.match(tree, leaves, source, edits)
+    new = _load_resized(found, leaves)
+    new |= _load_fitting(paths.without(found, new), leaves)
+    return join(models.replace_leaves(tree, new))
+
+
+def _load_resized(found: Mapping[Path, Tensor], leaves: Mapping[Path, Any]) -> dict[Path, Any]:
+    resized = [path for path, t in found.items() if resizing.can_resize(t, leaves[path])]
+    arrays = resizing.overlay(_describe_resizing(p, found[p], leaves[p]) for p in resized)
+    return {p: placement.keep_ref(x, leaves[p]) for p, x in zip(resized, arrays, strict=True)}
+
+
+def _load_fitting(found: Mapping[Path, Tensor], leaves: Mapping[Path, Any]) -> dict[Path, Any]:
     whole = {path: t for path, t in found.items() if not _is_read_in_shards(t, leaves[path])}
     loaded = _load_all(whole.values())
     new = {path: _place(path, next(loaded), leaves[path]) for path in whole}
-    new |= {path: load_leaf(path, t, leaves[path]) for path, t in found.items() if path not in new}
-    return join(models.replace_leaves(tree, new))
+    return new | {p: load_leaf(p, t, leaves[p]) for p, t in paths.without(found, whole).items()}
 
 
 def fill(model: Model, weights: Weights) -> Model:
     """The model with a lazy tensor for each leaf."""
-    wanted = model.values()
-    run_state = paths.named(model.tree).keys() - wanted.keys()
-    found = _match(wanted, weights, model.tree, lambda path, leaf: False, ignored=run_state)
+    source = _describe_whole(weights, model.tree, model.values())
+    source = dataclasses.replace(source, list_kept=lambda lacking: ())
+    found = matching.match(model.tree, model.values(), source, None)
     leaves = {at: Leaf(leaf.key, found[leaf.key]) for at, leaf in model.leaves.items()}
     return dataclasses.replace(model, leaves=leaves)
+
+
+def _describe_resizing(path: Path, tensor: Tensor, leaf: Any) -> resizing.Job:
+    read, like = tensor.region or tensor.load().__getitem__, placement.read_ref(leaf)
+    return resizing.Job(lambda at: cast(".".join(path), read(at), like.dtype), tensor.shape, like)
 
 
 def load_leaf(path: Path, tensor: Tensor, like: Any) -> Any:
@@ -100,73 +115,39 @@ def _cast_like(path: Path, array: np.ndarray, like: Any) -> np.ndarray:
     return cast(".".join(path), array, dtype)
 
 
-def _match_partial(
-    leaves: dict[Path, Any], weights: Weights, tree: Any, trained: Mapping[str, Tensor]
-) -> dict[Path, Tensor]:
-    # In NNX, the optimizer's `wrt` filter leaves Variables out and keeps no trace of them.
-    is_nnx = paths.is_nnx(tree, "State")
-    left_out = (
-        leaves.keys() if is_nnx else paths.left_out(tree, weights._origin.nest(weights.tensors))
-    )
-    stored, spare = trim_names(weights.tensors), trim_names(trained)
-    fallback = {}
-    for path in left_out & leaves.keys():
-        name = ".".join(path)
-        if name not in stored and name in spare and placement.is_abstract(leaves[path]):
-            fallback[name] = spare[name]
+def _describe_whole(weights: Weights, tree: Any, wanted: Collection[Path]) -> Source:
+    """`wanted` are the model's weights and statistics. Its other leaves are the run's state."""
+    found = _name_like_model(weights, tree, {".".join(path) for path in wanted})
+    beside = Neighbours(trim_names(weights._origin.rest), weights._origin.home)
 
-    def may_keep(path: Path, leaf: Any) -> bool:
-        return path in left_out and not placement.is_abstract(leaf)
+    def find_other(path: Path) -> Tensor | None:
+        """What is no parameter may lie anywhere in the checkpoint."""
+        options = {} if path[:1] == (covering.WEIGHTS,) else beside.find(".".join(path))
+        return neighbours.take_same(options) if options else None
 
-    origin = dataclasses.replace(weights._origin, rest={})
-    return _match(leaves, Weights(stored | fallback, _origin=origin), tree, may_keep)
+    def list_kept(lacking: Mapping[Path, Any]) -> list[Path]:
+        """Statistics that the checkpoint has for several networks are not lacking, but unclear."""
+        statistics = [path for path in lacking if _is_statistic(".".join(path))]
+        return [path for path in statistics if not beside.find(".".join(path))]
+
+    return Source(found, find_other, list_kept, paths.named(tree).keys() - set(wanted))
 
 
-def _may_keep_statistic(path: Path, leaf: Any) -> bool:
-    return not placement.is_abstract(leaf) and _is_statistic(".".join(path))
+def _name_like_model(weights: Weights, tree: Any, names: set[str]) -> Tensors:
+    """Averaged batch statistics may go unused, as for a `like` that is only the parameters."""
+    found = trim_names(weights.tensors)
+    if covering.has_collections(tree) and found.keys().isdisjoint(names):
+        found = _add_collections(found, names)
+    if not weights._origin.has_joined_statistics:
+        return found
+    return {name: t for name, t in found.items() if name in names or not _is_statistic(name)}
 
 
 def _is_statistic(name: str) -> bool:
     return name.startswith("batch_stats.") or name.endswith(_STATISTICS)
 
 
-def _match(
-    wanted: Mapping[Path, Any],
-    weights: Weights,
-    tree: Any,
-    may_keep: Callable[[Path, Any], bool],
-    ignored: Collection[Path] = (),
-) -> dict[Path, Tensor]:
-    """The stored tensor for each wanted leaf, but for those that keep their own values."""
-    by_name = {".".join(path): path for path in wanted}
-    found = trim_names(weights.tensors)
-    if models.has_collections(tree) and found.keys().isdisjoint(by_name):
-        found = _add_collections(found, by_name)
-    rest = trim_names(weights._origin.rest)
-    for name in by_name.keys() - found.keys():
-        if tensor := _find_elsewhere(name, rest):
-            found[name] = tensor
-        elif may_keep(by_name[name], wanted[by_name[name]]):
-            del by_name[name]
-    for name in map(".".join, ignored):
-        found.pop(name, None)
-    _require_fit({name: wanted[path] for name, path in by_name.items()}, found, weights)
-    return {path: found[name] for name, path in by_name.items()}
-
-
-def _require_fit(wanted: dict[str, Any], found: Tensors, weights: Weights) -> None:
-    """Averaged batch statistics may go unused, as for a `like` that is only the parameters."""
-    wanted = {name: placement.describe_stored(leaf) for name, leaf in wanted.items()}
-    if weights._origin.has_joined_statistics:
-        found = {k: tensor for k, tensor in found.items() if k in wanted or not _is_statistic(k)}
-    if problems := differences(wanted, found, ("the model", "the checkpoint")):
-        raise CheckpointError(
-            f"The checkpoint does not fit the model.{problems}\nPass the model that was trained, "
-            "or the right subtree with at= (--at). An abstract leaf needs a stored value."
-        )
-
-
-def trim_names(tensors: Mapping[str, Tensor]) -> Tensors:
+def trim_names(tensors: Mapping[str, _Value]) -> dict[str, _Value]:
     """Under the names that `paths.named` gives the same leaves in a live tree."""
     return {".".join(paths.trim(tuple(name.split(".")))): t for name, t in tensors.items()}
 
@@ -179,9 +160,3 @@ def _add_collections(found: Tensors, wanted: Collection[str]) -> Tensors:
         return statistic if statistic in wanted else f"params.{name}".rstrip(".")
 
     return {place(name): tensor for name, tensor in found.items()}
-
-
-def _find_elsewhere(name: str, rest: Tensors) -> Tensor | None:
-    """What is no parameter may lie anywhere in the checkpoint, if only once."""
-    others = [tensor for key, tensor in rest.items() if f".{key}".endswith(f".{name}")]
-    return others[0] if len(others) == 1 and not name.startswith("params.") else None

@@ -16,7 +16,7 @@ from flax import nnx
 from flax.core import meta
 
 from jax_ema._convert import kind_detection
-from jax_ema._core import paths, placement
+from jax_ema._core import covering, paths, placement
 from jax_ema._core.paths import Path
 
 # State that belongs to a run and not to the weights, so PyTorch has no counterpart for it.
@@ -186,17 +186,9 @@ def _equinox(like: Any) -> Model:
     )
 
 
-def has_collections(variables: Any) -> bool:
-    return (
-        isinstance(variables, Mapping)
-        and not isinstance(variables, nnx.State)
-        and any(isinstance(variables.get(name), Mapping) for name in ("params", "batch_stats"))
-    )
-
-
 def _variables(variables: Mapping[str, Any]) -> Model:
     values, leaves = paths.named(variables), {}
-    depth = int(has_collections(variables))
+    depth = int(covering.has_collections(variables))
     for place, node in _walk(variables, (), lambda node: node):
         key = paths.trim(place)
         skipped = isinstance(node, _RUN_VARIABLES) or (

@@ -49,7 +49,7 @@ def find_first_residual(weight: jax.Array, storage: Any) -> jax.Array:
     dtype = rounding.working_dtype(storage)
     exact = rounding.clip_to_range(weight, storage).astype(dtype)
     lost = exact - widen(copy(weight, storage), dtype)
-    return _keep_finite(lost).astype(rounding.residual_dtype(storage))
+    return keep_finite(lost).astype(rounding.residual_dtype(storage))
 
 
 def blend(
@@ -95,7 +95,7 @@ def blend(
     if residual is None:
         return rounding.narrow(new, storage), None
     lost = jnp.where(is_blended, (old - new) - step, jnp.where(is_finite, target - new, carried))
-    return rounding.narrow(new, storage), _keep_finite(lost).astype(residual.dtype)
+    return rounding.narrow(new, storage), keep_finite(lost).astype(residual.dtype)
 
 
 def _take_share(gap: jax.Array, call: Call, total: jax.Array, dtype: Any) -> jax.Array:
@@ -111,15 +111,15 @@ def _take_share(gap: jax.Array, call: Call, total: jax.Array, dtype: Any) -> jax
 @jax.custom_jvp
 def _scale(rate: jax.Array, gap: jax.Array, nudge: jax.Array | None) -> jax.Array:
     """Zeroing the gap is the cheapest way to keep out a NaN."""
-    return rate * _keep_finite(gap if nudge is None else gap + nudge)
+    return rate * keep_finite(gap if nudge is None else gap + nudge)
 
 
 @_scale.defjvp
 def _differentiate_scale(primals: Any, tangents: Any) -> Any:
     """The nudge has no part in the derivative."""
-    change = jax.jvp(lambda rate, gap: rate * _keep_finite(gap), primals[:2], tangents[:2])[1]
+    change = jax.jvp(lambda rate, gap: rate * keep_finite(gap), primals[:2], tangents[:2])[1]
     return _scale(*primals), change
 
 
-def _keep_finite(x: jax.Array) -> jax.Array:
+def keep_finite(x: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(x), x, 0)

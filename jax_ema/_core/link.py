@@ -40,6 +40,7 @@ def ema(
     offload: bool = False,
     switch_every: int | None = None,
     shard_over: str | tuple[str, ...] | None = None,
+    switch_share: float | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Keeps a moving average of the weights. Make it the last link of `optax.chain`.
 
@@ -74,6 +75,8 @@ def ema(
             `update_model_with_ema_every`.
         shard_over: A mesh axis, or a tuple of them, over which the weights are replicated. Each of
             the N replicas then keeps and updates an N-th of the average.
+        switch_share: The share of the way to the average that a switch moves the weights; by
+            default all of it. It is 1 less ema-pytorch's `update_model_with_ema_beta`.
 
     Returns:
         A gradient transformation. Its `update` needs `params`.
@@ -84,10 +87,9 @@ def ema(
     averaging = _averaging(
         decay, every, start, debias, mask, dtype, compensated, offload, shard_over
     )
-    if switch_every is not None:
-        switch_every = switching.check_period(switch_every, averaging)
+    switch = switching.check(switch_every, switch_share, averaging)
     step = jax.jit(
-        functools.partial(_step, averaging, switch_every), static_argnames="is_traced", inline=True
+        functools.partial(_step, averaging, switch), static_argnames="is_traced", inline=True
     )
 
     def init(params: optax.Params) -> WeightEmaState:
@@ -182,7 +184,7 @@ def _pair_updates(weights: Leaves, params: Any, updates: Any) -> Leaves:
 @decays.standard_promotion
 def _step(
     averaging: Averaging,
-    switch_every: Any,
+    switch: switching.Switch | None,
     old: Leaves,
     steps: Leaves,
     state: WeightEmaState,
@@ -193,13 +195,13 @@ def _step(
     state, has_started = starting.start(averaging, old, state)
     # The start reads the weights that the caller's step overwrites. Unless the updates wait for it,
     # XLA copies the model. Those of a switch do so anyway.
-    must_wait = is_traced and has_started is not None and switch_every is None
+    must_wait = is_traced and has_started is not None and switch is None
     if must_wait:
         steps = {path: _wait_for(has_started, step) for path, step in steps.items()}
     new = old | optax.apply_updates({path: old[path] for path in steps}, steps)
     state = stepping.advance(averaging, new, state)
-    if switch_every is not None:
-        return switching.switch(averaging, switch_every, old, steps, state), state
+    if switch is not None:
+        return switching.switch(averaging, switch, old, steps, state), state
     return (steps if must_wait else {}), state
 
 

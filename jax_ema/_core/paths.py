@@ -1,8 +1,9 @@
 """Names for the leaves of a pytree. Trees are always matched by these, never by position."""
 
+import itertools
 import sys
-from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 import optax
@@ -10,6 +11,8 @@ import optax
 from jax_ema._errors import differences
 
 Path = tuple[str, ...]
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
 _KEY_FIELDS = {
     jax.tree_util.DictKey: "key",
     jax.tree_util.GetAttrKey: "name",
@@ -138,6 +141,20 @@ def below(leaves: Mapping[Path, Any], prefix: Path) -> dict[Path, Any]:
     """The leaves under a prefix, named from there."""
     n = len(prefix)
     return {path[n:]: leaf for path, leaf in leaves.items() if path[:n] == prefix}
+
+
+def without(leaves: Mapping[_Key, _Value], dropped: Container[_Key]) -> dict[_Key, _Value]:
+    return {key: leaf for key, leaf in leaves.items() if key not in dropped}
+
+
+def with_dots(name: str) -> str:
+    """Messages, Haiku's names and `ignore=` have slashes between the levels."""
+    return name.replace("/", ".")
+
+
+def list_starts(name: str) -> Iterator[str]:
+    """`a`, `a.b` and `a.b.c`, for `a.b.c`."""
+    return itertools.accumulate(with_dots(name).split("."), "{}.{}".format)
 
 
 def mismatch(left: Mapping[Path, Any], right: Mapping[Path, Any], sides: tuple[str, str]) -> str:

@@ -1,4 +1,4 @@
-"""Takes an average out of a state, or puts one in. Nothing is changed in place."""
+"""Takes an average out of a state. Nothing is changed in place."""
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -6,9 +6,8 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jax_ema._core import blend, decay, paths, placement, streams, taking
+from jax_ema._core import blend, covering, paths, placement, streams, taking
 from jax_ema._core import state as states
 from jax_ema._core.paths import Path
 from jax_ema._core.splitting import Axes, Split
@@ -25,8 +24,9 @@ def ema_params(state: Any, like: Any = None, *, name: str | None = None) -> Any:
     Args:
         state: Any pytree that holds the average: an optimizer state, a `TrainState`, an
             `nnx.Optimizer`. States over disjoint weights are merged.
-        like: The trained weights. The result has their structure, dtypes and placement, and takes
-            from them the leaves that a mask left out. Without it, those leaves are None.
+        like: The trained weights, or Linen's whole variables. The result has their structure,
+            dtypes and placement, and takes from them what is not averaged. Without it, the leaves
+            that a mask left out are None.
         name: Which average, where there are several.
 
     Returns:
@@ -36,16 +36,15 @@ def ema_params(state: Any, like: Any = None, *, name: str | None = None) -> Any:
         ValueError: `state` has no such average, or the weights do not match it; or the average is
             wrong, because its link is not last or its schedule gave a decay above 1.
     """
+    if like is not None:
+        weights = paths.split_nnx(like)[0]
+        levels = taking.place_links(state, weights, name)
+        name, found = taking.choose(state, name, levels)
+        parts = align(state, weights, name, {at: levels[at] for at in found})
+        _warn_of_other_names(state, weights, name, levels, parts)
+        return fill(like, parts)
     name, found = taking.choose(state, name)
     links, axes = states.find(state), states.find_split(state)
-    if like is not None:
-        _warn_of_other_names(state, like, name, found.values())
-        weights = paths.named(paths.split_nnx(like)[0])
-        parts = [
-            taking.start_with(weights, links[at], name, _gather_traced(axes.get(at, ()), part))
-            for at, part in found.items()
-        ]
-        return fill(like, parts)
     return merge_parts(
         jax.tree.map(
             functools.partial(_copy_whole, axes.get(at, ())),
@@ -53,6 +52,28 @@ def ema_params(state: Any, like: Any = None, *, name: str | None = None) -> Any:
         )
         for at, part in found.items()
     )
+
+
+def align(state: Any, weights: Any, name: str, levels: Mapping[Path, str]) -> list[Any]:
+    """Some states' parts of an average, each as it lies in `weights`, with holes for the rest.
+
+    `levels` is from `taking.place_links`.
+    """
+    links, axes, leaves = states.find(state), states.find_split(state), paths.named(weights)
+    parts = []
+    for at, level in levels.items():
+        part = _gather_traced(axes.get(at, ()), links[at][states.AVERAGES][name])
+        own = paths.below(leaves, (level,)) if level else leaves
+        parts.append(_put_into(level, taking.start_with(own, links[at], name, part)))
+    averaged = [".".join(path) for part in parts for path in paths.named(part)]
+    if any(levels.values()) and len(set(averaged)) < len(averaged):
+        raise states.explain_repeat(name, levels)
+    is_all = all(at in levels or name not in own[states.AVERAGES] for at, own in links.items())
+    return [*parts, dict.fromkeys(covering.list_other_collections(weights, averaged, is_all))]
+
+
+def _put_into(level: str, part: Any) -> Any:
+    return {level: part} if level else part
 
 
 def _copy_whole(axes: Axes, leaf: jax.Array) -> jax.Array:
@@ -71,13 +92,18 @@ def _gather_traced(axes: Axes, part: Any) -> Any:
     return jax.tree.map(lambda x: _gather(axes, x) if isinstance(x, jax.core.Tracer) else x, part)
 
 
-def _warn_of_other_names(state: Any, like: Any, name: str, parts: Collection[Any]) -> None:
-    averages = (fields[states.AVERAGES] for fields in states.find(state).values())
-    others = [named for named in averages if name not in named]
-    if not others:
-        return
-    wanted = paths.named(paths.split_nnx(like)[0]).keys() - set(leaves_of(parts))
-    for other, part in (item for named in others for item in named.items()):
+def _warn_of_other_names(
+    state: Any, weights: Any, name: str, levels: Mapping[Path, str], parts: Collection[Any]
+) -> None:
+    links = states.find(state)
+    others = [
+        (other, _put_into(level, part))
+        for at, level in levels.items()
+        for other, part in links[at][states.AVERAGES].items()
+        if name not in links[at][states.AVERAGES]
+    ]
+    wanted = paths.named(weights).keys() - leaves_of(parts).keys() if others else set()
+    for other, part in others:
         if skipped := sorted(wanted & paths.named(part).keys()):
             warn(
                 f"These are averaged only under the name {other!r}, so they keep their trained "
@@ -106,38 +132,6 @@ def ema_model(state: Any, model: Tree, *, name: str | None = None) -> Tree:
     """
     result: Tree = ema_params(state, model, name=name)
     return streams.fork(result, sum(map(states.read_count, states.find(state).values())))
-
-
-def set_ema(state: Tree, tree: Any, *, count: int, name: str | None = None) -> Tree:
-    """A copy of `state` in which one average is `tree` and the counter is `count`.
-
-    The tree counts as a full average: debiasing ends, and any carried error is cleared. All the
-    averages of a state share its counter.
-
-    Args:
-        state: As in `ema_params`.
-        tree: The new average, shaped like the weights.
-        count: The updates that it stands for. Schedules go on from there.
-        name: Which average, where there are several.
-
-    Returns:
-        The new state, of the same type.
-
-    Raises:
-        ValueError: `state` has no such average, or the weights do not match it.
-    """
-    if not isinstance(count, jax.core.Tracer):
-        count = decay.whole("count", count, 0)
-    name, parts = states.choose(state, name)
-    values = pair_leaves(tree, parts.values(), "the new average")
-    old = paths.named(state)
-    new: dict[Path, Any] = {}
-    for at, part in parts.items():
-        new |= states.list_full_average(at, name, count, {p: values[p] for p in paths.named(part)})
-        for path, leaf in paths.below(old, (*at, states.RESIDUALS, name)).items():
-            new[*at, states.RESIDUALS, name, *path] = np.zeros(leaf.shape, leaf.dtype)
-    new = {paths.trim(path): value for path, value in new.items()}
-    return paths.replace(state, {p: placement.place_weight(v, old[p]) for p, v in new.items()})
 
 
 def fill(

@@ -1,10 +1,11 @@
 """The state, and how to find it in any pytree. Its field names are a stored format."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_ema._core import paths, placement
@@ -13,6 +14,7 @@ from jax_ema._errors import listing
 
 AVERAGES = "weight_ema"
 RESIDUALS = "residual"
+TREES = (AVERAGES, RESIDUALS)  # The fields that are shaped like the weights.
 SETTINGS = ("every", "start", "debias")
 
 
@@ -27,7 +29,7 @@ class WeightEmaState(NamedTuple):
         last_rate: `1 - last_decay`, at full relative precision.
         filled: Each average's share that came from updates, which `debias` divides by.
         filled_residual: The rounding error of `filled`. A tiny positive one marks a set value, and
-            a tiny negative one a link that has yet to be called.
+            a tiny negative one the initial weights. A mark fades as its share of the average does.
         every: The setting of the last call, as are `start`, `debias` and `offload`.
     """
 
@@ -85,6 +87,7 @@ SET_MARK = 2.0**-60
 
 # A link's `init` leaves this as `filled_residual`, beside a `filled` of 0. Weights are often loaded
 # after `init`, so the copy that it made only holds the place of those of the first call.
+# Beside a `filled` of 1, it fades as the initial weights' share of an undebiased average does.
 NEW_MARK = -SET_MARK
 
 # The `offload` field has this dtype when it is on, and bool when it is off. `jax.eval_shape` drops
@@ -115,6 +118,18 @@ def is_new(fields: Mapping[str, Any], name: str) -> Any:
     """Whether an average has yet to take its start. It is a NumPy value, unless it is traced."""
     filled, mark = (_peek(fields, field, name) for field in ("filled", "filled_residual"))
     return (filled == 0) & (mark == NEW_MARK)
+
+
+def find_mark(filled: Any, residual: Any, was_debiased: Any, has_copied: Any) -> jax.Array:
+    """An average's mark, as far as it has faded: positive, negative, or 0 if it has none.
+
+    `has_copied` is whether `start` has replaced the initial weights.
+    """
+    is_small = jnp.abs(residual) <= SET_MARK
+    # The rounding error of a debiased average passes through the range of the negative marks.
+    mark = jnp.where(is_small & ((residual > 0) | ~was_debiased), residual, 0)
+    has_not_moved = (filled == 0) & (residual <= 0)
+    return jnp.where(has_not_moved, jnp.where(has_copied, 0, NEW_MARK), mark)
 
 
 def had_bad_decay(fields: Mapping[str, Any], name: str) -> bool:
@@ -167,7 +182,8 @@ def list_full_average(
 ) -> dict[Path, Any]:
     """The leaves of the state at a path that make one average these values, with no debiasing."""
     new = {(*at, "count"): count}
-    full = FRESH | {"filled": 1.0, "filled_residual": (count > 0) * SET_MARK}
+    mark = (count > 0) * SET_MARK + (count == 0) * NEW_MARK
+    full = FRESH | {"filled": 1.0, "filled_residual": mark}
     new |= {(*at, field, name): value for field, value in full.items()}
     new |= {(*at, AVERAGES, name, *path): leaf for path, leaf in leaves.items()}
     return {paths.trim(path): value for path, value in new.items()}
@@ -184,9 +200,14 @@ def names_in(states: Mapping[Path, Mapping[str, Any]]) -> list[str]:
     return sorted({name for fields in states.values() for name in fields[AVERAGES]})
 
 
-def choose(tree: Any, name: str | None) -> tuple[str, dict[Path, Any]]:
-    """Settles the name, and returns that average's disjoint parts by their states' paths."""
-    states = find(tree)
+def choose(
+    tree: Any, name: str | None, among: Container[Path] | None = None
+) -> tuple[str, dict[Path, Any]]:
+    """Settles the name, and returns that average's disjoint parts by their states' paths.
+
+    With `among`, only the states at those paths count.
+    """
+    states = {at: fields for at, fields in find(tree).items() if among is None or at in among}
     if not states:
         raise ValueError(
             "There is no weight average here. The first argument must hold the state of an "
@@ -199,11 +220,15 @@ def choose(tree: Any, name: str | None) -> tuple[str, dict[Path, Any]]:
     }
     leaves = [path for part in parts.values() for path in paths.named(part)]
     if len(set(leaves)) < len(leaves):
-        raise ValueError(
-            f"Several states hold an average named {name!r} of the same weights. Pass only the "
-            "one that you want." + listing("states", map(paths.show, parts))
-        )
+        raise explain_repeat(name, parts)
     return name, parts
+
+
+def explain_repeat(name: str, states: Iterable[Path]) -> ValueError:
+    return ValueError(
+        f"Several states hold an average named {name!r} of the same weights. Pass only the "
+        "one that you want." + listing("states", map(paths.show, states))
+    )
 
 
 def _settle_name(names: list[str], name: str | None) -> str:

@@ -13,7 +13,7 @@ from jax_ema._core import blend, branching, paths, rounding, timing
 from jax_ema._core import state as states
 from jax_ema._core.averaging import Averaging, Leaves
 from jax_ema._core.blend import Call
-from jax_ema._core.decay import standard_promotion
+from jax_ema._core.decay import Schedule, standard_promotion
 from jax_ema._core.offloading import Pipeline, find_pipeline
 from jax_ema._core.paths import Path
 from jax_ema._core.rounding import Window
@@ -53,16 +53,23 @@ def _plan_call(
     wanted = timing.rate_of_call(schedule, count, averaging.every, averaging.start)
     is_checked = isinstance(schedule._constant, float)
     rate = wanted if is_checked else jnp.where(jnp.isnan(wanted), 0, wanted)
-    weigh = timing.debiased if averaging.debias else timing.undebiased
-    share, filled, filled_residual = weigh(rate, old["filled"], old["filled_residual"])
-    copies = count <= averaging.start  # A copy leaves nothing of a set value.
+    turn = (count - averaging.start) // jnp.maximum(averaging.every, schedule._stride)
+    copies = count <= averaging.start
+    if averaging.debias:
+        share, filled, residual = timing.debiased(rate, old["filled"], old["filled_residual"])
+        # A copy leaves nothing of a set value.
+        residual = jnp.where(copies, jnp.minimum(old["filled_residual"], 0), residual)
+        noise = _draw_noise(schedule, share, turn)
+    else:
+        share, filled, noise = rate, jnp.ones_like(old["filled"]), _draw_noise(schedule, rate, turn)
+        has_copied = averaging.start > 0
+        mark = states.find_mark(old["filled"], old["filled_residual"], state.debias, has_copied)
+        residual = timing.fade(mark, rate, noise)
     new = {
         "last_decay": 1 - rate,
         "last_rate": rate,
         "filled": jnp.where(copies, old["filled"], filled),
-        "filled_residual": jnp.where(
-            copies, jnp.minimum(old["filled_residual"], 0), filled_residual
-        ),
+        "filled_residual": residual,
     }
     new = {k: jnp.where(rate > 0, value.astype(jnp.float32), old[k]) for k, value in new.items()}
     # A compiled step cannot raise. So a bad decay leaves a NaN that stays, for the readers.
@@ -70,12 +77,19 @@ def _plan_call(
     new |= {k: jnp.where(had_bad_decay, jnp.nan, new[k]) for k in ("last_decay", "last_rate")}
 
     is_first = (old["filled"] == 0) & (share > 0) & ~copies if averaging.debias else None
-    turn = (count - averaging.start) // jnp.maximum(averaging.every, schedule._stride)
+    blends = share < 1 if _may_copy(averaging, schedule) else None
+    return Call(share, blends, is_first, turn, noise), new
+
+
+def _draw_noise(schedule: Schedule, share: jax.Array, turn: jax.Array) -> jax.Array | None:
     may_stall = schedule._least_rate < rounding.DITHERED_BELOW
-    noise = rounding.draw_noise(share, turn) if may_stall else None
-    is_steady = is_checked and schedule._constant < 1
-    never_copies = is_steady and timing.is_fixed(averaging.start, 0) and not averaging.debias
-    return Call(share, None if never_copies else share < 1, is_first, turn, noise), new
+    return rounding.draw_noise(share, turn) if may_stall else None
+
+
+def _may_copy(averaging: Averaging, schedule: Schedule) -> bool:
+    """Whether some call may make the average a copy of the weights."""
+    is_steady = isinstance(schedule._constant, float) and schedule._constant < 1
+    return averaging.debias or not is_steady or not timing.is_fixed(averaging.start, 0)
 
 
 def _update_average(

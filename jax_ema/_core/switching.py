@@ -1,5 +1,6 @@
 """`switch_every`: updates that move the weights onto their average."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -12,7 +13,25 @@ from jax_ema._core.splitting import Split
 from jax_ema._core.state import WeightEmaState
 
 
-def check_period(switch_every: Any, averaging: Averaging) -> Any:
+@dataclasses.dataclass(frozen=True)
+class Switch:
+    """Checked settings, which may be tracers. `share` is None for the whole way."""
+
+    every: Any
+    share: Any
+
+
+def check(switch_every: Any, switch_share: Any, averaging: Averaging) -> Switch | None:
+    if switch_every is None:
+        if switch_share is not None:
+            raise ValueError("switch_share needs switch_every, the calls between two switches.")
+        return None
+    if switch_share is not None:
+        switch_share = decay.number("switch_share", switch_share, 0, 1)
+    return Switch(_check_period(switch_every, averaging), switch_share)
+
+
+def _check_period(switch_every: Any, averaging: Averaging) -> Any:
     """A switch on a call that the average skips would throw away the steps since it last acted."""
     switch_every = decay.setting("switch_every", switch_every, 1)
     if len(averaging.schedules) > 1:
@@ -28,19 +47,19 @@ def check_period(switch_every: Any, averaging: Averaging) -> Any:
 
 
 def switch(
-    averaging: Averaging, switch_every: Any, old: Leaves, steps: Leaves, state: WeightEmaState
+    averaging: Averaging, settings: Switch, old: Leaves, steps: Leaves, state: WeightEmaState
 ) -> Leaves:
     """The updates of one call, which has given this state: the optimizer's own, or the switch."""
     (average,) = map(paths.named, state.weight_ema.values())
     usual = {path: step for path, step in steps.items() if blend.is_averaged(old[path])}
     split = averaging.find_split(old, average)
     aim = functools.partial(_aim_at_average, averaging.offload, split)
-    is_due = _is_due(averaging, switch_every, state.count)
+    is_due = _is_due(averaging, settings.every, state.count)
     if averaging.offload or split or not timing.is_fixed(averaging.every, 1):
-        return branching.run_if(is_due, aim, usual, old, average)
+        return branching.run_if(is_due, aim, usual, old, average, settings.share)
     # The average has just been read, and a branch would hold all the updates at once.
     switched: Leaves = jax.tree.map(
-        functools.partial(jnp.where, is_due), aim(usual, old, average), usual
+        functools.partial(jnp.where, is_due), aim(usual, old, average, settings.share), usual
     )
     return switched
 
@@ -55,7 +74,7 @@ def _is_due(averaging: Averaging, switch_every: Any, count: jax.Array) -> jax.Ar
 
 
 def _aim_at_average(
-    offload: bool, split: Split | None, steps: Leaves, old: Leaves, average: Leaves
+    offload: bool, split: Split | None, steps: Leaves, old: Leaves, average: Leaves, share: Any
 ) -> Leaves:
     moves = offload and placement.has_host_memory(old.values())
     switched: Leaves = {}
@@ -69,5 +88,8 @@ def _aim_at_average(
         dtype = rounding.working_dtype(weight.dtype)
         gap = rounding.widen(target, dtype) - rounding.widen(weight, dtype)
         # A mask's -inf, less its own average, would be NaN.
-        switched[path] = jnp.where(jnp.isfinite(gap), gap, 0).astype(step.dtype)
+        gap = blend.keep_finite(gap)
+        if share is not None:  # The way starts at the weights after the optimizer's own step.
+            gap = share * gap + (1 - share) * rounding.widen(step, dtype)
+        switched[path] = gap.astype(step.dtype)
     return switched

@@ -1,37 +1,60 @@
 """What every reader of a live state does: refuse a wrong average, and give a new link its start."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jax_ema import _chains
-from jax_ema._core import blend, decay, masks, paths, placement
+from jax_ema._core import blend, covering, decay, masks, paths, placement
 from jax_ema._core import state as states
 from jax_ema._core.paths import Path
 
 Leaves = dict[Path, Any]
 
 
-def choose(tree: Any, name: str | None) -> tuple[str, dict[Path, Any]]:
+def choose(
+    tree: Any, name: str | None, among: Container[Path] | None = None
+) -> tuple[str, dict[Path, Any]]:
     """As `state.choose`, for an average that is known to be what it was meant to be."""
-    name, parts = states.choose(tree, name)
+    name, parts = choose_last(tree, name, among)
     links = states.find(tree)
+    if any(states.had_bad_decay(links[at], name) for at in parts):
+        raise ValueError(
+            f"The average {name!r} was given {decay.BAD_DECAY}. Correct its schedule. To go on "
+            f"from what it holds now, pass the link's weight_ema[{name!r}] to set_ema."
+        )
+    return name, parts
+
+
+def choose_last(
+    tree: Any, name: str | None, among: Container[Path] | None = None
+) -> tuple[str, dict[Path, Any]]:
+    """As `choose`, but an average that met a bad decay is given too."""
+    name, parts = states.choose(tree, name, among)
     for at in parts:
         if find_culprit(tree, at) is not None:
             raise ValueError(
                 f"{_chains.MISPLACED}\nIf this is no chain, or what follows changes nothing, pass "
                 f"the link's own state, which can always be read. It is at {paths.show(at)}."
             )
-        if states.had_bad_decay(links[at], name):
-            raise ValueError(
-                f"The average {name!r} was given {decay.BAD_DECAY}. Correct its schedule. To go on "
-                f"from what it holds now, pass the link's weight_ema[{name!r}] to set_ema."
-            )
     if not jax.tree.leaves(parts):
         raise ValueError(masks.NOTHING_SELECTED)
     return name, parts
+
+
+def place_links(tree: Any, like: Any, name: str | None) -> dict[Path, str]:
+    """The states that `like` asks for, each with its collection. See `covering.place`."""
+    links = states.find(tree)
+    parts = {
+        at: covering.Outline.of(next(iter(fields[states.AVERAGES].values()), None))
+        for at, fields in links.items()
+    }
+    levels = covering.place(parts, like)
+    if name is None or name in states.names_in({at: links[at] for at in levels}):
+        return levels
+    return dict.fromkeys(links, "") | levels
 
 
 def find_culprit(tree: Any, at: Path) -> Path | None:

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_ema._core import rounding
 from jax_ema._core.decay import Schedule
-from jax_ema._core.state import SET_MARK
 
 
 def is_fixed(value: Any, at: int) -> bool:
@@ -41,12 +41,11 @@ def _compounded(schedule: Schedule, since: jax.Array, every: Any) -> jax.Array:
     return -jnp.expm1(total)
 
 
-def undebiased(
-    rate: jax.Array, filled: jax.Array, residual: jax.Array
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """As `debiased`, for an average that is always full. The mark of a set value fades with it."""
-    mark = jnp.where((residual > 0) & (residual <= SET_MARK), residual, 0)
-    return rate, jnp.ones_like(filled), mark - rate * mark
+def fade(mark: jax.Array, rate: jax.Array, noise: jax.Array | None) -> jax.Array:
+    """A mark after one call. It loses the share that the average's old value loses."""
+    if noise is None:
+        return mark - rate * mark
+    return mark - rate * (mark + rounding.find_nudge(mark, mark, jnp.float32, noise))
 
 
 def debiased(

@@ -87,6 +87,27 @@ class Aside:
     is_older_trained: bool = False
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Piece:
+    """What one state of `ema` or `averager` holds of an average.
+
+    Attributes:
+        average: Its tensors.
+        is_new: The link has yet to be called, so they only hold the place of the trained weights.
+        networks: The one that it has averaged, or all that it may have, if nothing says which.
+        others: The networks of the same shape that it has not.
+    """
+
+    average: Candidate
+    is_new: bool = False
+    networks: tuple[Candidate, ...] = ()
+    others: tuple[Candidate, ...] = ()
+
+    @property
+    def all_networks(self) -> tuple[Candidate, ...]:
+        return self.networks + self.others
+
+
 @dataclasses.dataclass(frozen=True)
 class Claim:
     """That some tensors are an average.
@@ -106,6 +127,7 @@ class Claim:
         refusal: Why the file cannot be read, unless something else settles it.
         gap: What the file lacks to give the average. Its usual weights come with this warning.
         fault: Why the average is wrong, though whole. It is listed, and refused when it is taken.
+        pieces: For states of this package, what each holds, the largest first.
     """
 
     copies: Copies
@@ -122,6 +144,7 @@ class Claim:
     refusal: str | None = None
     gap: str | None = None
     fault: str | None = None
+    pieces: tuple[Piece, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -66,12 +66,17 @@ def unbox(node: Any, is_boxed: bool = False, fewest: int = 1) -> Any:
     return _map_children(visit, node)
 
 
-def unbox_nnx_state(tree: Any) -> Any:
-    """A stored NNX state as `nnx.update` takes it. Any other tree comes back as it is."""
+def is_nnx_state(tree: Any) -> bool:
     boxed, bare = _count_leaves(tree)
-    if bare or not boxed or _is_box(tree):
-        return tree
-    return _number_keys(unbox(tree))
+    return bool(boxed) and not bare and not _is_box(tree)
+
+
+def unbox_nnx_state(tree: Any, is_known: bool = False) -> Any:
+    """A stored NNX state as `nnx.update` takes it. Any other tree comes back as it is.
+
+    One that `is_known` to be NNX's may also have bare arrays.
+    """
+    return _number_keys(unbox(tree, is_boxed=True)) if is_known or is_nnx_state(tree) else tree
 
 
 def _number_keys(node: Any) -> Any:

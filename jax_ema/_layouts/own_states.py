@@ -8,17 +8,12 @@ from jax_ema import _chains
 from jax_ema._errors import CheckpointError
 from jax_ema._index import nesting
 from jax_ema._index.candidates import Candidate
-from jax_ema._index.claims import Aside, Bookkeeping, Claim, Copies
+from jax_ema._index.claims import Bookkeeping, Claim, Copies, Piece
 from jax_ema._index.index import Index
-from jax_ema._index.locations import is_within, is_within_any, join, last, list_prefixes, relative
-from jax_ema._optimizers import optimizer_states
+from jax_ema._index.locations import is_within, join, list_prefixes, relative
 from jax_ema._optimizers.optimizer_states import AVERAGES
-from jax_ema._weights import order
 
-_USUAL_KEYS = ("params", "model")
-_INCOMPLETE = "the average leaves out some weights, and no trained ones were found."
 _NEW_MARK = -(2.0**-60)  # As in docs/formats.md.
-_PLACEHOLDER = "The link has not been called yet, so its average is the trained weights."
 
 
 def own_averages(index: Index) -> list[Claim]:
@@ -40,22 +35,19 @@ def own_averages(index: Index) -> list[Claim]:
 
 
 def _read_states(index: Index, states: list[str], name: str, title: str) -> Claim:
-    first, *more = (Candidate(index, join(state, AVERAGES, name)) for state in states)
-    average = Candidate(index, first.location, more=tuple(more))
+    """The largest state has the count, since another may only average the batch statistics."""
+    parts = {state: Candidate(index, join(state, AVERAGES, name)) for state in states}
+    states = sorted(states, key=lambda state: -sum(t.size for t in parts[state].tensors.values()))
+    first, *more = (parts[state] for state in states)
+    copies = Copies(Candidate(index, first.location, more=tuple(more)))
     if snapshot := index.contents.metadata.get("snapshot"):
-        return Claim(
-            Copies(average), first.location, Bookkeeping(snapshot.get("count")), name=title
-        )
-    copies, bookkeeping, warnings = Copies(average, _find_trained(average)), Bookkeeping(), []
-    if copies.trained is None and len(average.tensors) < len(average.entries):
-        warnings.append(_INCOMPLETE)
-    fault, asides = next(filter(None, (_explain_position(index, s) for s in states)), None), []
+        return Claim(copies, first.location, Bookkeeping(snapshot.get("count")), name=title)
+    fault = next(filter(None, (_explain_position(index, state) for state in states)), None)
+    bookkeeping, warnings, new = Bookkeeping(), [], set()
     try:
         bookkeeping = _read_bookkeeping(index, states[0], name)
         fault = fault or next(filter(None, (_explain_decay(index, s, name) for s in states)), None)
-        if copies.trained and all(_is_new(index, state, name) for state in states):
-            copies = Copies(average, copies.trained, derive=lambda trained, stored: trained)
-            asides.append(Aside(average, "other", _PLACEHOLDER))
+        new = {state for state in states if _is_new(index, state, name)}
     except CheckpointError as error:  # The average itself may still be whole.
         warnings.append(f"the average's count cannot be read. {error}")
     return Claim(
@@ -63,9 +55,9 @@ def _read_states(index: Index, states: list[str], name: str, title: str) -> Clai
         first.location,
         bookkeeping,
         name=title,
-        asides=tuple(asides),
         warnings=tuple(warnings),
         fault=fault,
+        pieces=tuple(Piece(parts[state], state in new) for state in states),
     )
 
 
@@ -121,31 +113,3 @@ def _read_bookkeeping(index: Index, state: str, name: str) -> Bookkeeping:
     last_decay = index.value(state, "last_decay", name)
     settings["last_decay"] = None if _is_nan(last_decay) else last_decay
     return Bookkeeping(index.count(state, "count"), settings)
-
-
-def _find_trained(average: Candidate) -> Candidate | None:
-    """The subtree outside the optimizers that has exactly the average's names and shapes.
-
-    Of several, it is the one nearest to the average, as `params` is within one `TrainState`.
-    """
-    index = average.index.whole
-    apart = [average.full_location, *optimizer_states.locate(index)]
-    shapes = {(name, tensor.shape) for name, tensor in average.tensors.items()}
-    ranked = collections.defaultdict(list)
-    for location in _list_roots(index, next(iter(average.tensors), "")):
-        candidate = Candidate(index, location)
-        if is_within_any(location, apart):
-            continue
-        if shapes <= {(name, tensor.shape) for name, tensor in candidate.tensors.items()}:
-            shared = order.shared_start(location.split("."), average.full_location.split("."))
-            ranked[shared, last(location) in _USUAL_KEYS].append(candidate)
-    best = ranked[max(ranked)] if ranked else []
-    return best[0] if len(best) == 1 else None
-
-
-def _list_roots(index: Index, name: str) -> list[str]:
-    """The locations that have a tensor of this name."""
-    roots = [key[: -len(name) - 1] for key in index.entries if f".{key}".endswith(f".{name}")]
-    if name == nesting.LONE:
-        roots += [key for key in index.entries if key not in index.groups]
-    return roots

@@ -1,7 +1,7 @@
 """One stored checkpoint: its structure, and reads of chosen leaves."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from orbax.checkpoint import v1 as ocp
 
-from jax_ema._core import paths, placement
+from jax_ema._core import paths, placement, taking
 from jax_ema._core.paths import Path
 from jax_ema._errors import CheckpointError
 from jax_ema._formats import zarr_arrays
-from jax_ema._formats.orbax import folders, plain_paths, steps, tree_index
+from jax_ema._formats.orbax import folders, orbax_reader, plain_paths, steps, tree_index
 from jax_ema._orbax.saving import clashes, require_reachable
 from jax_ema._storage import addresses
+from jax_ema._weights.tensors import Tensor
 
 
 class Stored:
@@ -67,6 +68,25 @@ class Stored:
                     loaded = paths.named(ocp.load(root, request, checkpointable_name=name))
                 found |= {(*prefix, *path): loaded[path] for path in targets}
         return found
+
+    def open_arrays(self, wanted: Collection[Path]) -> dict[Path, Tensor]:
+        """The named leaves as lazy tensors, of which a region can be read alone."""
+        found: dict[Path, Tensor] = {}
+        for name, item in self._items.items():
+            prefix = (str(name),) if self.by_item else ()
+            spelled = (paths.spell(key) for key, _ in jax.tree.leaves_with_path(item))
+            keys = {(*prefix, *paths.trim(path)): ".".join(path) for path in spelled}
+            chosen = {path: key for path, key in keys.items() if path in wanted}
+            if chosen:
+                arrays = orbax_reader.open_arrays(self._folders[name], self.path, chosen.values())
+                found |= dict(zip(chosen, arrays, strict=True))
+        return found
+
+    def is_misplaced(self, link: Path) -> bool:
+        """Whether something changed the updates after the link at a path."""
+        marks = folders.read_our_metadata(self._root).get("misplaced")
+        is_marked = isinstance(marks, dict) and ".".join(link) in marks
+        return is_marked or taking.find_culprit(self.tree, link) is not None
 
     def read_other(self, name: str) -> Any:
         """An item that is no pytree, such as JSON."""

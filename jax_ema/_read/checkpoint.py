@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 from jax_ema._errors import CheckpointError, listing, warn
-from jax_ema._index.claims import Bookkeeping, Copies, Ground, Sole
+from jax_ema._index.claims import Bookkeeping, Sole
 from jax_ema._optimizers import optimizer_states
-from jax_ema._read import decision_warnings, parts, report, weight_facts
+from jax_ema._read import decision_warnings, networks, parts, report, weight_facts
 from jax_ema._read.decision import Average, Decision
 from jax_ema._read.parts import Part
 from jax_ema._weights import order
-from jax_ema._weights.tensors import Shape, Tensors
+from jax_ema._weights.tensors import Shape
 from jax_ema._weights.weights import Weights
 
 _NAME_THEM = (
@@ -80,9 +80,9 @@ class Checkpoint:
             raise self._explain_lack_of_average()
         self._require_usable(average)
         if buffers == "online" and average.copies.trained is None:
-            raise self._explain_lack_of_trained()
+            raise self._explain_lack_of_trained(average)
         with self._name_errors():
-            tensors = average.names.completed
+            tensors = average.names.completed | networks.take_undecided(average.claim)
             if buffers == "online":
                 trained = average.names.trained.items()
                 tensors = tensors | {k: t for k, t in trained if order.is_statistic(k)}
@@ -184,27 +184,6 @@ class Checkpoint:
         self._wants_replicas = shapes.issuperset(stored)
         return not self._wants_replicas and not shapes.isdisjoint(shape[1:] for shape in stored)
 
-    def _take_for_jax(self, name: str | None) -> tuple[Weights, Tensors | None]:
-        """The average for `load_ema`.
-
-        One that this package stored comes as it is, beside the trained weights that it may leave
-        out. Any other comes whole.
-        """
-        average = self._decision.get_average(name)
-        is_stored_by_us = average and (
-            average.layout.is_ours or average.claim.ground is Ground.METADATA
-        )
-        if average is None or not is_stored_by_us or not self._decision.index.is_jax:
-            return self.ema(name), None
-        self._require_usable(average)
-        alone = average.restate(copies=Copies(average.copies.average))
-        trained = average.copies.trained
-        with self._name_errors():
-            tensors = (average if average.copies.derive else alone).names.averaged.tensors
-            weights = weight_facts.of_pair(self._decision, alone, "ema", tensors)
-        self._warn(())
-        return weights, trained.tensors if trained else {}
-
     def _require_usable(self, average: Average) -> None:
         if cause := average.claim.gap or average.claim.fault:
             raise CheckpointError(f"{self.path}: {cause}")
@@ -231,7 +210,7 @@ class Checkpoint:
     def _take_older_trained(self, average: Average) -> Weights:
         older = [aside.candidate for aside in average.claim.asides if aside.is_older_trained]
         if not older:
-            raise self._explain_lack_of_trained()
+            raise self._explain_lack_of_trained(average)
         with self._name_errors():
             tensors = average.names.name_list(older[0], {}).tensors
             weights = weight_facts.of_pair(self._decision, average, "online", tensors)
@@ -248,7 +227,11 @@ class Checkpoint:
             if self._said is not None:
                 self._said.add(warning)
 
-    def _explain_lack_of_trained(self) -> CheckpointError:
+    def _explain_lack_of_trained(self, average: Average) -> CheckpointError:
+        pieces = average.claim.pieces
+        if pieces and len(pieces[0].networks) > 1:
+            cause = networks.explain_undecided(average.claim, pieces[0])
+            return CheckpointError(f"{self.path}: {cause}")
         return CheckpointError(f"{self.path} has no trained weights, only an average. {_NAME_THEM}")
 
     def _explain_lack_of_average(self) -> CheckpointError:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_ema._index.index import Index
-from jax_ema._index.locations import with_dots
+from jax_ema._index.locations import is_within, with_dots
 from jax_ema._optimizers import optimizer_states
 from jax_ema._optimizers.optimizer_states import Optimizer
 from jax_ema._read import values
@@ -63,13 +63,21 @@ class _Slot(NamedTuple):
     rate: float | None
 
 
-def measure_lead(index: Index, a: Copy, b: Copy) -> Lead:
-    """Whether `a` is ahead of `b`, by the optimizers that have state for most of `a`."""
-    fits = [(o, _match_slots(o, a)) for o in optimizer_states.read_all(index.whole)]
+def measure_lead(index: Index, a: Copy, b: Copy, holding: str = "") -> Lead:
+    """Whether `a` is ahead of `b`, by the optimizers that have state for most of `a`.
+
+    With `holding`, only the optimizer in which that location lies is asked.
+    """
+    fits = [(o, _match_slots(o, a)) for o in _list_optimizers(index, holding)]
     most = max((len(slots) for _, slots in fits), default=0)
     leads = {_measure(o, slots, a, b) for o, slots in fits if slots and len(slots) == most}
     signs = {lead.sign for lead in leads} - {0}
     return max(lead for lead in leads if lead.sign) if len(signs) == 1 else Lead()
+
+
+def _list_optimizers(index: Index, holding: str) -> list[Optimizer]:
+    optimizers = optimizer_states.read_all(index.whole)
+    return [o for o in optimizers if is_within(holding, o.location)] if holding else optimizers
 
 
 def _measure(optimizer: Optimizer, slots: dict[str, _Slot], a: Copy, b: Copy) -> Lead:

@@ -21,7 +21,7 @@ from jax_ema._index.locations import (
     relative,
 )
 from jax_ema._optimizers import optimizer_states
-from jax_ema._read import direction, dot_free, mirrors, nameless_lists, values
+from jax_ema._read import direction, dot_free, mirrors, nameless_lists, networks, values
 from jax_ema._read.measurements import Measurement
 from jax_ema._read.values import Likeness
 from jax_ema._weights import order, wrappers
@@ -52,6 +52,15 @@ class _Match(NamedTuple):
 
     def is_near(self) -> bool:
         return Measurement.of(self.claim.copies).likeness is Likeness.NEAR
+
+    def is_stranger(self) -> bool:
+        """Whether it is as far from the average as another initialisation, and no namesake."""
+        average = self.claim.copies.average
+        if self.hint is _Hint.NAMESAKE:
+            return False
+        if average.index.is_remote and self.partner.skeletons <= average.skeletons:
+            return False  # Each sample is a request, and the average would take nothing from it.
+        return Measurement.of(self.claim.copies).likeness is Likeness.UNRELATED
 
 
 def pair(levels: list[Claim]) -> Claim:
@@ -106,14 +115,30 @@ def _list_matches(
 
 
 def _choose(matches: list[_Match]) -> _Match | None:
-    """The best by rank. Among equals the values decide, or else the more usual key."""
-    top = max((match.rank() for match in matches), default=None)
-    best = [match for match in matches if match.rank() == top]
+    """The best by rank, unless it is a stranger. Among equals the values decide, or the key."""
+    best = _keep_top(matches)
+    if len(best) < len(matches) and all(map(_Match.is_stranger, best)):
+        best = _keep_top(list(filter(_Match.is_near, matches))) or best
     if len(best) > 1:
         best = list(filter(_Match.is_near, best)) or best
     if len(best) > 1 and best[0].hint is _Hint.USUAL:
-        return min(best, key=lambda match: keywords.TRAINED.index(last(match.partner.location)))
+        return _choose_usual(best)
     return _find_leader(best)
+
+
+def _keep_top(matches: list[_Match]) -> list[_Match]:
+    top = max((match.rank() for match in matches), default=None)
+    return [match for match in matches if match.rank() == top]
+
+
+def _choose_usual(matches: list[_Match]) -> _Match:
+    """The one with the likeliest key. Each of two Linen networks has its `params`."""
+    key = min((last(match.partner.location) for match in matches), key=keywords.TRAINED.index)
+    first, *_ = same = [match for match in matches if last(match.partner.location) == key]
+    if len(same) == 1 or not first.partner.index.is_jax:
+        return first
+    nearest = networks.list_nearest(first.claim.copies.average, [match.partner for match in same])
+    return next(match for match in same if match.partner in nearest)
 
 
 def _find_leader(matches: list[_Match]) -> _Match | None:

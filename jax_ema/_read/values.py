@@ -130,7 +130,7 @@ def cosine(x: np.ndarray, y: np.ndarray) -> float:
     return float(x @ y / (np.linalg.norm(x) * np.linalg.norm(y) or 1))
 
 
-def list_left_behind(differing: list[Sample]) -> list[str]:
+def list_left_behind(differing: list[Sample], least: float = _HAS_MOVED) -> list[str]:
     """The parameters that are still all 0 or all 1 in `a`, though they have moved on in `b`."""
     if not any(sample.b.std() for sample in differing):
         return []  # Nothing but constants: no model was trained here.
@@ -138,7 +138,7 @@ def list_left_behind(differing: list[Sample]) -> list[str]:
     for name, a, b in differing:
         if name.rpartition(".")[2] not in _STARTS_CONSTANT or len(a) < 2:
             continue
-        if any((a == start).all() and abs(b - start).max() > _HAS_MOVED for start in (0, 1)):
+        if any((a == start).all() and abs(b - start).max() > least for start in (0, 1)):
             found.append(name)
     return found
 

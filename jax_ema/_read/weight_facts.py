@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from jax_ema._errors import CheckpointError
@@ -139,16 +139,26 @@ def _describe_origin(checkpoint: Index, sources: list[Candidate]) -> Origin:
 def _add_structure(origin: Origin, model: Candidate) -> Origin:
     whole = model.index.whole
     own = [part.full_location for part in (model, *model.more)]
-    apart = [*own, *optimizer_states.locate(whole)]
-    rest = {
-        whole.spell("", name): tensor
-        for name, tensor in whole.entries.items()
-        if isinstance(tensor, Tensor) and not is_within_any(name, apart)
-    }
     nest = (
         nesting.nest_by_dots if model.is_renamed else nesting.make_nester(whole.contents.root, own)
     )
-    return dataclasses.replace(origin, nest=nest, rest=rest, has_joined_statistics=bool(model.more))
+    return dataclasses.replace(
+        origin,
+        nest=nest,
+        rest=list_rest(whole, lambda name: is_within_any(name, own)),
+        home=model.full_location,
+        has_joined_statistics=bool(model.more),
+    )
+
+
+def list_rest(whole: Index, is_taken: Callable[[str], bool]) -> Tensors:
+    """The tensors outside the optimizers that are not taken, under their stored spelling."""
+    states = optimizer_states.locate(whole)
+    return {
+        whole.spell("", name): tensor
+        for name, tensor in whole.entries.items()
+        if isinstance(tensor, Tensor) and not is_taken(name) and not is_within_any(name, states)
+    }
 
 
 def _find_adapter_config(sources: list[Candidate], origin: Origin) -> dict[str, Any] | None:

@@ -9,7 +9,7 @@ from jax_ema._core import decay
 from jax_ema._core.paths import Path
 from jax_ema._errors import CheckpointError, differences, listing, warn
 from jax_ema._index.locations import join
-from jax_ema._orbax.restoring import Adoption
+from jax_ema._orbax.changes import Adoption
 from jax_ema._read.checkpoint import Checkpoint
 from jax_ema._read.reading import read
 from jax_ema._storage.addresses import Address

@@ -12,7 +12,7 @@ from flax import nnx
 from jax_ema._convert import fitting, models, transfer
 from jax_ema._convert.plan import Plan
 from jax_ema._convert.rules import Rename, Rule
-from jax_ema._core import paths, placement
+from jax_ema._core import covering, paths, placement
 from jax_ema._core.paths import Path
 from jax_ema._errors import warn
 from jax_ema._formats.torch import zero
@@ -321,7 +321,7 @@ def find_parameters(model: Any, wrt: Any = None) -> tuple[Path, Any]:
     """Where in the model the tree that Optax trains is, and that tree."""
     if isinstance(model, nnx.Module):
         return (), nnx.state(model, nnx.Param if wrt is None else wrt)
-    if models.has_collections(model):
+    if covering.has_collections(model):
         return ("params",), model["params"]
     root, module = (("0",), model[0]) if type(model) is tuple else ((), model)
     return root, jax.tree.map(lambda leaf: leaf if is_inexact(leaf) else None, module)

@@ -25,6 +25,7 @@ class Origin:
         borrowed: How many of an average's tensors are those of the trained weights.
         nest: Puts a value for each name back into the source's own structure.
         rest: What else the source holds outside its optimizers, such as Linen's batch statistics.
+        home: The location of their model, among the names in `rest`.
         has_joined_statistics: Whether they include batch statistics that were stored apart.
     """
 
@@ -34,6 +35,7 @@ class Origin:
     borrowed: int = 0
     nest: Callable[[Mapping[str, Any]], Any] = dict
     rest: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
+    home: str = ""
     has_joined_statistics: bool = False
 
 

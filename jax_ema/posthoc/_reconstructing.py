@@ -191,7 +191,7 @@ def _give_structure(values: dict[str, Any], source: Weights, like: Any, is_whole
         return values if like is None else pytorch.to_flax(values, like)
     if like is not None and is_whole:
         whole = dataclasses.replace(source, tensors=as_weights(values).tensors)
-        return loading.load_into(like, whole, None)
+        return loading.load_into(like, whole)
     if like is not None:
         return _fill_trained_part(like, source._origin.nest(values))
     moved = {name: loading.put_on_device(values.pop(name)) for name in list(values)}

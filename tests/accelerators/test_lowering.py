@@ -24,7 +24,7 @@ from support import allow_float64, stepper, weights
 
 import jax_ema
 
-WITH_SWITCHING = [*OPTIONS, {"switch_every": 100}]
+WITH_SWITCHING = [*OPTIONS, {"switch_every": 100}, {"switch_every": 100, "switch_share": 0.5}]
 # The custom calls that only tell the compiler where an array belongs. A callback is not among them.
 ANNOTATIONS = {"annotate_device_placement", "Sharding"}
 BRANCH = re.compile(r"stablehlo\.(case|while)")  # On a GPU, a branch is a loop of one pass.

@@ -141,6 +141,20 @@ def test_float64_weights_keep_float64_precision():
         assert_close(found, reference(history, 0.9, every=2, debias=True), 1e-12)
 
 
+@pytest.mark.parametrize("options", [{}, {"every": 2}, {"offload": True}], ids=str)
+@pytest.mark.parametrize("share", [0, 0.25, 1])
+def test_a_partial_switch_starts_from_the_weights_after_the_step(options, share):
+    make = optax.inject_hyperparams(jax_ema.ema) if share else jax_ema.ema
+    link, params = make(0.5, switch_every=2, switch_share=float(share), **options), jnp.zeros(2)
+    state, update = link.init(params), jax.jit(link.update)
+    for _ in range(2):
+        updates, state = update(jnp.full(2, 8.0), state, params)
+        params += updates
+    average = 12 if "every" in options else 10
+    assert_close(jax_ema.ema_params(state), average)
+    assert_close(params, 16 + share * (average - 16))
+
+
 def test_switch_every_moves_the_weights_onto_the_average():
     tx = optax.chain(optax.sgd(1.0), jax_ema.ema(0.5, switch_every=2))
     params = jnp.array(8.0)
@@ -193,6 +207,8 @@ def test_the_result_survives_a_later_donating_step():
         ({"dtype": "float16"}, ValueError, "bfloat16"),
         ({"dtype": "float64"}, ValueError, "x64"),
         ({"every": 2, "switch_every": 3}, ValueError, "multiple"),
+        ({"switch_share": 0.5}, ValueError, "needs switch_every"),
+        ({"switch_every": 1, "switch_share": 1.5}, ValueError, r"switch_share must be in \[0, 1\]"),
         ({"decay": {"a": 0.1, "b": 0.2}, "switch_every": 3}, ValueError, "single"),
     ],
 )

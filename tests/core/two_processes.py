@@ -3,7 +3,9 @@
 import sys
 
 import jax
+import numpy as np
 import optax
+from jax.experimental import multihost_utils
 from support import mesh_of, repeat, spread, stepper, train, weights
 
 import jax_ema
@@ -23,6 +25,14 @@ if __name__ == "__main__":
     checkpoint.save(f"{folder}/run", carry, overwrite=True)
     with posthoc.Snapshots(f"{folder}/snapshots", 0.75, dtype="bfloat16") as snapshots:
         snapshots.save(carry[1])
+
+    grown = spread(weights(seed=1) | {"scale": np.full(24, 7, "f4")}, mesh_of(4))
+    like = grown, tx.init(grown)
+    changed = checkpoint.restore(f"{folder}/run", like, resized="scale", fresh="dense.bias")
+    found, old = (multihost_utils.process_allgather(run, tiled=True) for run in (changed, carry))
+    for take in (lambda run: run[0], lambda run: run[1][1].weight_ema["ema"]):
+        assert take(found)["scale"].tolist() == [*take(old)["scale"].tolist(), *[7] * 16]
+    assert jax_ema.ema_metrics(changed[1], changed[0])["count"] == 6
 
     tx = optax.chain(optax.adam(0.125), jax_ema.ema(0.75, dtype="bfloat16", shard_over="x"))
     params = jax.device_put(jax.device_get(weights()), jax.NamedSharding(mesh_of(4), jax.P()))

@@ -3,7 +3,8 @@
 Orbax's own reader walks the whole tree for every read, and imports JAX.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from jax_ema._storage.spans import Span
 from jax_ema._weights.tensors import Tensor
 
 _PLACEHOLDER = "PLACEHOLDER://"
+_Begin = Callable[[str], Callable[[], Tensor]]
 
 
 def read(path: Path) -> Contents:
@@ -28,22 +30,34 @@ def read(path: Path) -> Contents:
     )
 
 
-def _read_tree(folder: Path, checkpoint: Path) -> Any:
+def open_arrays(folder: Path, checkpoint: Path, names: Iterable[str]) -> list[Tensor]:
+    """Some arrays of one item, by their dotted names."""
+    with _opening(folder, checkpoint) as (_, begin):
+        return [finish() for finish in list(map(begin, names))]
+
+
+@contextlib.contextmanager
+def _opening(folder: Path, checkpoint: Path) -> Iterator[tuple[tree_index.TreeIndex, _Begin]]:
+    """An item's index, and the function that begins to open one of its arrays."""
     witness = folders.find_witness(folder)
     with zarr_arrays.reading(checkpoint, witness):
         index, store = tree_index.read(folder), zarr_arrays.open_store(folder)
         spec = {"driver": index.driver, "fill_missing_data_reads": not index.stores_every_chunk}
+        yield (
+            index,
+            lambda name: zarr_arrays.begin_open(store / f"{name}/", spec, checkpoint, witness),
+        )
 
-        def begin(name: str) -> Callable[[], Tensor]:
-            return zarr_arrays.begin_open(store / f"{name}/", spec, checkpoint, witness)
 
+def _read_tree(folder: Path, checkpoint: Path) -> Any:
+    with _opening(folder, checkpoint) as (index, begin):
         if (folder / folders.OLD_TREE_FILE).is_file():  # It has the structure, and may have data.
             tree = msgpack_format.read(Span.of(folder / folders.OLD_TREE_FILE))
             return _finish(_begin_placeholders(tree, begin))
         return _finish(_begin_leaves(index, begin))
 
 
-def _begin_leaves(index: tree_index.TreeIndex, begin: Callable[[str], Any]) -> dict[Any, Any]:
+def _begin_leaves(index: tree_index.TreeIndex, begin: _Begin) -> dict[Any, Any]:
     is_distinct = len({leaf.name for leaf in index.leaves}) == len(index.leaves)
     limits.require(is_distinct, "it lost data: two arrays share a dotted name")
     root: dict[Any, Any] = {}
@@ -55,7 +69,7 @@ def _begin_leaves(index: tree_index.TreeIndex, begin: Callable[[str], Any]) -> d
     return root
 
 
-def _begin_placeholders(node: Any, begin: Callable[[str], Any]) -> Any:
+def _begin_placeholders(node: Any, begin: _Begin) -> Any:
     if isinstance(node, dict | list):
         items = node.items() if isinstance(node, dict) else enumerate(node)
         return {key: _begin_placeholders(child, begin) for key, child in items}

@@ -113,11 +113,16 @@ def test_a_preset_matches_its_library(preset, library, arguments):
         ({"update_after_step": 0, "update_every": 3, "beta": 0.7}, 1),
     ],
 )
-def test_switching_matches_ema_pytorch(arguments, period):
+@pytest.mark.parametrize("share", [None, 0.25])
+def test_switching_matches_ema_pytorch(arguments, period, share):
     steps = np.random.default_rng(0).normal(size=(150, 5)).astype("f4")
     model = torch.nn.ParameterList([torch.zeros(5, dtype=torch.float64)])
-    theirs = EMA(model, update_model_with_ema_every=period, **arguments)
-    link = jax_ema.ema(presets.ema_pytorch(**arguments), switch_every=period)
+    switching = {
+        "update_model_with_ema_every": period,
+        "update_model_with_ema_beta": 1 - (share or 1),
+    }
+    theirs = EMA(model, **switching, **arguments)
+    link = jax_ema.ema(presets.ema_pytorch(**arguments), switch_every=period, switch_share=share)
 
     def step(carry, update):
         update, state = link.update(update, carry[1], carry[0])
