@@ -12,6 +12,7 @@ nav:
   - Guides:
       - Training: training.md
       - Saving and restoring: checkpoints.md
+      - Changing a run: changing.md
       - Reading checkpoints: reading.md
       - Converting models: converting.md
       - Moving a run: resuming.md

@@ -1,6 +1,7 @@
 """Time and memory of reading checkpoints, as whole processes, beside the usual scripts.
 
 Usage: python benchmarks/files.py [extract] [tenfold] [keys] [index] [merge] [to_flax] [load_ema]
+    [changes]
 
 Files go to the temporary folder (TMPDIR); `tenfold` needs 50 GB there.
 """
@@ -10,6 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 from measure import interleaved, machine, processes, table
 
 # The average, the weights and two Adam moments, as views of a mapped file to spare memory.
@@ -208,6 +210,55 @@ def load_ema(folder: Path) -> None:
     )
 
 
+# A language model's proportions: an embedding and a head, which are each a sixth of the weights.
+CHANGED_RUN = """
+import time, jax, jax.numpy as jnp, optax, jax_ema
+from jax_ema import checkpoint
+tx = optax.chain(optax.adamw(1e-4), jax_ema.ema())
+def build(tokens=16384, classes=16384):
+    shapes = dict.fromkeys(map(str, range(32)), (2048, 1024))
+    shapes |= {{"embed": (tokens, 1024), "head": (1024, classes)}}
+    params = {{name: jax.random.normal(jax.random.key(0), s) for name, s in shapes.items()}}
+    params = jax.device_put(params, jax.devices()[0])
+    return {{"params": params, "opt_state": tx.init(params)}}
+def peak():
+    return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024
+like = jax.block_until_ready(build({sizes}))
+open("/proc/self/clear_refs", "w").write("5")  # The peak starts again.
+before, began = peak(), time.perf_counter()
+jax.block_until_ready({call})
+print(time.perf_counter() - began, peak() - before, file=open("{log}", "a"))
+"""
+
+
+def changes(folder: Path) -> None:
+    # Moments that are all zeros would be read faster than real ones.
+    moved = "like | {'opt_state': tx.update(like['params'], *reversed(like.values()))[1]}"
+    save = f"checkpoint.save('{folder}/run', {moved})"
+    python(CHANGED_RUN.format(sizes="", call=save, log=folder / "save"))
+    cases = {
+        "Unchanged": ("", ""),
+        "A new head, with `fresh`": ("classes=16640", "fresh='head'"),
+        "A larger vocabulary, with `resized`": ("16640, 16640", "resized=('embed', 'head')"),
+        "`optimizer=False`": ("", "optimizer=False"),
+    }
+    scripts = {
+        name: CHANGED_RUN.format(
+            sizes=sizes,
+            call=f"checkpoint.restore('{folder}/run', like, {arguments})",
+            log=folder / name,
+        )
+        for name, (sizes, arguments) in cases.items()
+    }
+    processes(scripts, 5)
+    found = {name: np.median(np.loadtxt(folder / name)[1:], axis=0) for name in cases}
+    plain = found["Unchanged"]
+    table(
+        ["`restore` of 1.6 GB", "Seconds", "Against the first", "Added MiB", "Against the first"],
+        [(name, s, s / plain[0], round(mib), mib / plain[1]) for name, (s, mib) in found.items()],
+    )
+
+
 if __name__ == "__main__":
     machine()
     parts = {
@@ -218,6 +269,7 @@ if __name__ == "__main__":
         "merge": merge,
         "to_flax": to_flax,
         "load_ema": load_ema,
+        "changes": changes,
     }
     for part in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as scratch:

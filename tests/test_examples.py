@@ -52,3 +52,10 @@ def test_posthoc_sweep(run, tmp_path):
     output = run("posthoc_sweep.py")
     assert float(re.search(r"(\S+) +\S+ +best", output)[1]) < losses(output)[-1]
     assert (tmp_path / "sweep.png").stat().st_size > 10_000
+
+
+def test_finetune(run):
+    output = run("finetune.py")
+    tuned, not_pretrained = losses(output)
+    assert tuned < 0.8 * not_pretrained
+    assert re.search(rf"count 30  decay 0.97  distance 0.\d+  initial_share {0.97**30:.4g}", output)

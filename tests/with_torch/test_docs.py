@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import diffusers
+import numpy as np
 import peft
 import pytest
 import torch
@@ -98,7 +99,14 @@ def readers_files(tmp_path, monkeypatch):
     peft.get_peft_model(llama(), peft.LoraConfig()).save_pretrained("adapter")
 
 
-@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
+CHECKED_BELOW = ("checkpoints.md", "training.md")
+
+
+@pytest.mark.parametrize(
+    "page",
+    [p for p in PAGES if blocks(p) and p.name not in CHECKED_BELOW],
+    ids=lambda page: page.name,
+)
 def test_the_code_on_a_page_runs(page, readers_files):
     run_page(page)
 
@@ -113,6 +121,31 @@ def test_the_merging_recipes_give_their_formulas(readers_files):
     for t in range(1, 21):
         average += (10 + t) ** -0.5 * (0.9**t - average)
     assert names["bema"]["w"][0] == pytest.approx(average + 30**-0.2 * (0.9**20 - 1), abs=1e-6)
+
+
+def test_the_long_run_resumes_and_keeps_its_best_and_latest_steps(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = run_page(ROOT / "docs/checkpoints.md")
+    unbroken = {"params": names["params"], "opt_state": names["fast_tx"].init(names["params"])}
+    scores = {}
+    for step in range(1, 51):
+        unbroken = names["train_step"](unbroken)
+        scores[step] = names["loss"](unbroken["opt_state"][1].weight_ema["ema"])
+    best = min(range(10, 51, 10), key=scores.get)
+    assert {path.name for path in names["folder"].iterdir()} == {str(best), "40", "50"}
+    assert (names["best_step"], names["loss"](names["averaged"])) == (best, scores[best])
+    like = {"w": np.zeros(1)}
+    names["checkpoint"].save("saved", {"w": np.ones(1)})
+    assert names["ocp"].StandardCheckpointer().restore(tmp_path / "saved/state", like)["w"] == 1
+
+
+def test_the_target_network_follows_td3s_rule():
+    names = run_page(ROOT / "docs/training.md")
+    critic = target = np.arange(3.0)
+    for t in range(20):
+        critic = critic + 0.1 * (1 + 0.9 * target - critic)
+        target = target + 0.005 * (critic - target) * (t % 2)
+    np.testing.assert_allclose(names["targets"].weight_ema["ema"]["w"], target, 1e-5)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
