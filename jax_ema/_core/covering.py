@@ -44,6 +44,18 @@ def place(pieces: Mapping[Key, Outline], like: Any) -> dict[Key, str]:
     A piece that `like` has nothing of is passed over, unless it fills the holes of another, or no
     piece fits at all. It is then listed, so that the caller reports the mismatch.
     """
+    found = _place_by_names(pieces, like)
+    if not found:
+        return dict.fromkeys(pieces, "")
+    for key in pieces.keys() - found.keys():
+        for other, level in list(found.items()):
+            if any(map(pieces[other].leaves_out, pieces[key].leaves)):
+                found[key] = level
+    return {key: found[key] for key in pieces if key in found}
+
+
+def _place_by_names(pieces: Mapping[Key, Outline], like: Any) -> dict[Key, str]:
+    """The pieces that share names with `like`, each with the level at which it shares the most."""
     wanted = {".".join(path) for path in paths.named(like)}
     levels = ["", *map(str, like)] if has_collections(like) else [""]
     found = {}
@@ -51,11 +63,7 @@ def place(pieces: Mapping[Key, Outline], like: Any) -> dict[Key, str]:
         shared = {level: len(wanted.intersection(_shift(piece.leaves, level))) for level in levels}
         if any(shared.values()):
             found[key] = max(levels, key=shared.__getitem__)
-    for key in pieces.keys() - found.keys():
-        for other, level in list(found.items()):
-            if any(map(pieces[other].leaves_out, pieces[key].leaves)):
-                found[key] = level
-    return {key: found.get(key, "") for key in pieces if key in found or not found}
+    return found
 
 
 def _shift(names: Collection[str], level: str) -> list[str]:

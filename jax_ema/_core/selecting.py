@@ -57,15 +57,19 @@ def select(argument: str, patterns: Patterns, leaves: Mapping[Key, Spelling]) ->
     """The leaves that are named. A name that matches nothing is a slip, and raises."""
     found = {pattern: match(pattern, leaves) for pattern in patterns}
     if idle := [pattern for pattern, keys in found.items() if not keys]:
-        known = {start: None for leaf in leaves.values() for start in _list_starts(leaf.names[:1])}
-        near = {pattern: nearest(pattern, None, known) for pattern in idle[:_FEW]}
-        lines = (f"{p!r}  (nearest: {near[p]})" if near.get(p) else repr(p) for p in idle)
-        raise CheckpointError(
-            f"{argument}= takes the model's own names, from its top, with dots between the levels."
-            + listing("these match nothing", lines)
-            + listing("the top level has", (name for name in known if "." not in name))
-        )
+        raise _explain_idle(argument, idle, leaves.values())
     return set().union(*found.values())
+
+
+def _explain_idle(argument: str, idle: list[str], leaves: Iterable[Spelling]) -> CheckpointError:
+    known = {start: None for leaf in leaves for start in _list_starts(leaf.names[:1])}
+    near = {pattern: nearest(pattern, None, known) for pattern in idle[:_FEW]}
+    lines = (f"{p!r}  (nearest: {near[p]})" if near.get(p) else repr(p) for p in idle)
+    return CheckpointError(
+        f"{argument}= takes the model's own names, from its top, with dots between the levels."
+        + listing("these match nothing", lines)
+        + listing("the top level has", (name for name in known if "." not in name))
+    )
 
 
 def match(pattern: str, leaves: Mapping[Key, Spelling]) -> set[Key]:

@@ -1,7 +1,7 @@
 """Where the optimizers' states are in a run, and how their stored leaves move to a new chain."""
 
 import collections
-from collections.abc import Collection, Container, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -109,28 +109,33 @@ def _group(
 def _move_states(
     sources: Sources, wanted: Collection[Path], at: Path, stops: Container[Path]
 ) -> Sources:
-    """States that have leaves keep their order, so they are paired by that."""
-    moves: dict[Path, Path] = {}
-
-    def pair(old_at: Path, old: Trie, new_at: Path, new: Trie) -> None:
-        moves[old_at] = new_at
-        olds, news = _list_members(old_at, old), _list_members(new_at, new)
-        if new_at in stops or len(olds) != len(news):
-            return
-        for (old_member, old_fields), (new_member, new_fields) in zip(olds, news, strict=True):
-            shared = old_fields.keys() & new_fields.keys()
-            if shared or old_fields == new_fields:
-                moves[old_member] = new_member
-            for key in shared:
-                pair((*old_member, key), old_fields[key], (*new_member, key), new_fields[key])
-
+    """Each stored leaf moves with the innermost state around it that has a place in `like`."""
     n = len(at)
-    pair(at, _make_trie(path[n:] for path in sources), at, _make_trie(path[n:] for path in wanted))
+    old, new = _make_trie(path[n:] for path in sources), _make_trie(path[n:] for path in wanted)
+    moves = dict(_pair_states(at, old, at, new, stops))
     moved = {}
     for path, stored in sources.items():
         depth = next(depth for depth in range(len(path), -1, -1) if path[:depth] in moves)
         moved[*moves[path[:depth]], *path[depth:]] = stored
     return moved
+
+
+def _pair_states(
+    old_at: Path, old: Trie, new_at: Path, new: Trie, stops: Container[Path]
+) -> Iterator[tuple[Path, Path]]:
+    """Stored paths, each with its path in `like`. States that have leaves keep their order."""
+    yield old_at, new_at
+    olds, news = _list_members(old_at, old), _list_members(new_at, new)
+    if new_at in stops or len(olds) != len(news):
+        return
+    for (old_member, old_fields), (new_member, new_fields) in zip(olds, news, strict=True):
+        shared = old_fields.keys() & new_fields.keys()
+        if shared or old_fields == new_fields:
+            yield old_member, new_member
+        for key in shared:
+            yield from _pair_states(
+                (*old_member, key), old_fields[key], (*new_member, key), new_fields[key], stops
+            )
 
 
 def _list_members(at: Path, node: Trie) -> list[tuple[Path, Trie]]:

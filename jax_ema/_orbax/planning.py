@@ -153,16 +153,26 @@ def _list_idle_counters(match: Match, fresh: set[Path]) -> set[Path]:
     """What only one side has of a state whose weights are all fresh, as for a new group of them."""
     found = set()
     for side in (match.wanted, match.held):
-        is_fresh: dict[Path, bool] = {}
-        for path in side.keys() & match.owners.trees.keys():
-            if states.AVERAGES not in path:
-                for above in (path[:n] for n in range(len(match.owners.trees[path]))):
-                    is_fresh[above] = is_fresh.get(above, True) and path in fresh
-        for path in chain_positions.list_moments(side.keys(), match.optimizers) & match.misfits:
-            above = next((path[:n] for n in range(len(path), 0, -1) if path[:n] in is_fresh), ())
-            if path not in match.owners.trees and is_fresh.get(above):
-                found.add(path)
+        is_all_fresh = _judge_holders(match, side, fresh)
+        unmatched = chain_positions.list_moments(side.keys(), match.optimizers) & match.misfits
+        for counter in unmatched - match.owners.trees.keys():
+            holders = (counter[:n] for n in range(len(counter), 0, -1))
+            nearest = next(filter(is_all_fresh.__contains__, holders), ())
+            if is_all_fresh.get(nearest):
+                found.add(counter)
     return found
+
+
+def _judge_holders(match: Match, side: Leaves, fresh: set[Path]) -> dict[Path, bool]:
+    """For each path above a moment, whether all the moments below it are fresh."""
+    is_all_fresh: dict[Path, bool] = {}
+    for path in side.keys() & match.owners.trees.keys():
+        if states.AVERAGES in path:
+            continue
+        for depth in range(len(match.owners.trees[path])):
+            holder = path[:depth]
+            is_all_fresh[holder] = is_all_fresh.get(holder, True) and path in fresh
+    return is_all_fresh
 
 
 def list_stored_moments(match: Match) -> set[Path]:
