@@ -75,9 +75,10 @@ def _load_fitting(found: Mapping[Path, Tensor], leaves: Mapping[Path, Any]) -> d
 
 def fill(model: Model, weights: Weights) -> Model:
     """The model with a lazy tensor for each leaf."""
-    source = _describe_whole(weights, model.tree, model.values())
+    wanted = model.values()
+    source = _describe_whole(weights, model.tree, wanted)
     source = dataclasses.replace(source, list_kept=lambda lacking: ())
-    found = matching.match(model.tree, model.values(), source, None)
+    found = matching.match(model.tree, wanted, source, None)
     leaves = {at: Leaf(leaf.key, found[leaf.key]) for at, leaf in model.leaves.items()}
     return dataclasses.replace(model, leaves=leaves)
 

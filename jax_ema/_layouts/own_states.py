@@ -25,19 +25,22 @@ def own_averages(index: Index) -> list[Claim]:
             states[name].append(state)
     claims = []
     for name, own in sorted(states.items()):
-        parts = [Candidate(index, join(state, AVERAGES, name)) for state in own]
-        weights = [key for part in parts for key in part.tensors]
+        parts = {state: Candidate(index, join(state, AVERAGES, name)) for state in own}
+        weights = [key for part in parts.values() for key in part.tensors]
         if len(set(weights)) == len(weights):
-            claims.append(_read_states(index, own, name, name))
+            claims.append(_read_states(index, parts, name, name))
         else:
-            claims += [_read_states(index, [state], name, join(state, name)) for state in own]
+            claims += [_read_states(index, {s: parts[s]}, name, join(s, name)) for s in own]
     return claims
 
 
-def _read_states(index: Index, states: list[str], name: str, title: str) -> Claim:
+def _count_elements(part: Candidate) -> int:
+    return sum(tensor.size for tensor in part.tensors.values())
+
+
+def _read_states(index: Index, parts: dict[str, Candidate], name: str, title: str) -> Claim:
     """The largest state has the count, since another may only average the batch statistics."""
-    parts = {state: Candidate(index, join(state, AVERAGES, name)) for state in states}
-    states = sorted(states, key=lambda state: -sum(t.size for t in parts[state].tensors.values()))
+    states = sorted(parts, key=lambda state: -_count_elements(parts[state]))
     first, *more = (parts[state] for state in states)
     copies = Copies(Candidate(index, first.location, more=tuple(more)))
     if snapshot := index.contents.metadata.get("snapshot"):

@@ -50,9 +50,14 @@ def _find_named(piece: Piece, online: str) -> Candidate:
     return Candidate(whole, location, more=piece.networks if len(piece.networks) == 1 else ())
 
 
+def list_stored(copy: Candidate) -> Tensors:
+    """Its tensors. A piece whose mask left out every weight has none."""
+    return copy.require_whole() if copy.tensors else {}
+
+
 def name_leaves(copy: Candidate) -> Tensors:
     """Its tensors, under the names that the same leaves have in a live tree."""
-    return loading.trim_names(copy.require_whole()) if copy.tensors else {}
+    return loading.trim_names(list_stored(copy))
 
 
 def outline(average: Candidate) -> covering.Outline:

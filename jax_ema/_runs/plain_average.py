@@ -10,7 +10,7 @@ from jax_ema._index.candidates import Candidate
 from jax_ema._index.claims import Piece
 from jax_ema._index.locations import join, last, parent
 from jax_ema._read.networks import Options, list_trained
-from jax_ema._runs.pieces import take
+from jax_ema._runs.pieces import list_stored, take
 from jax_ema._weights.tensors import Tensors
 from jax_ema._weights.weights import Origin, Weights
 
@@ -21,7 +21,7 @@ def complete(pieces: list[Piece]) -> Weights:
     """With the trained network's values for what it does not cover."""
     averaged: Tensors = {}
     for piece in pieces:
-        averaged |= _list_stored(piece)
+        averaged |= list_stored(piece.average)
     taken: Tensors = {}
     for piece in pieces:
         taken |= _take_trained(piece, averaged)
@@ -31,13 +31,10 @@ def complete(pieces: list[Piece]) -> Weights:
     return Weights(averaged | taken, _origin=Origin(nest=nest))
 
 
-def _list_stored(piece: Piece) -> Tensors:
-    return piece.average.require_whole() if piece.average.tensors else {}
-
-
 def _take_trained(piece: Piece, averaged: Tensors) -> Tensors:
     """What is not averaged, and what a link that has yet to be called only holds the place of."""
-    covered = averaged.keys() - _list_stored(piece).keys() if piece.is_new else averaged.keys()
+    placeholders = list_stored(piece.average) if piece.is_new else {}
+    covered = averaged.keys() - placeholders.keys()
     trained = list_trained(piece)
     wanted = (name for name in trained if name not in covered and not _is_stream(name, trained))
     return {name: take(name, trained[name]) for name in wanted}
