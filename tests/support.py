@@ -103,7 +103,7 @@ def list_collectives(text):
 
 
 def allow_float64():
-    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64()
+    return jax.enable_x64()
 
 
 class Net(nnx.Module):

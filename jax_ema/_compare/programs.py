@@ -173,9 +173,8 @@ class Program:
 def _binder(eqn: Any) -> Callable[..., Sequence[Any]]:
     def bind(*inputs: Any) -> Sequence[Any]:
         params = eqn.primitive.get_bind_params(eqn.params)
-        functions, params = params if isinstance(params, tuple) else ((), params)  # Older JAX.
         with eqn.ctx.manager:
-            result = eqn.primitive.bind(*functions, *inputs, **params)
+            result = eqn.primitive.bind(*inputs, **params)
         return result if eqn.primitive.multiple_results else [result]
 
     return bind

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec
 from jax_ema._core import paths
 from jax_ema._core.paths import Path
 
-_NNX_KEYS = ("out_sharding", "optimizer_sharding", "sharding_names")  # The last is Flax 0.12.0's.
+_NNX_KEYS = ("out_sharding", "optimizer_sharding")
 
 
 def read_specs(tree: Any, axes: Collection[str]) -> dict[Path, PartitionSpec]:

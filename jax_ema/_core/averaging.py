@@ -66,7 +66,6 @@ class Averaging:
         """A tree with the first value for each of these weights, and holes for all others."""
         leaves = {path: start(weight) for path, weight in weights.items()}
         if self.offload and placement.has_host_memory(weights.values()):
-            placement.require_host_memory()
             leaves = {path: placement.to_host(leaf) for path, leaf in leaves.items()}
         return paths.replace(tree, dict.fromkeys(paths.named(tree), optax.MaskedNode()) | leaves)
 

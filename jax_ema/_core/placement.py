@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, Sharding
 
-from jax_ema._core import jax_internals, rounding
+from jax_ema._core import rounding
 
 HOST = "pinned_host"
-HOST_NEEDS = (0, 10, 2)  # Earlier versions of JAX lose an array's memory kind in a branch.
 
 
 def is_array(leaf: Any) -> bool:
@@ -84,14 +83,6 @@ def has_host_memory(leaves: Iterable[Any]) -> bool:
     return find_platform(leaves) != "cpu"
 
 
-def require_host_memory() -> None:
-    if jax.__version_info__ < HOST_NEEDS:
-        raise ValueError(
-            f"On an accelerator, offload needs jax {'.'.join(map(str, HOST_NEEDS))} or later, and "
-            f"this is {jax.__version__}. Upgrade it, or omit offload."
-        )
-
-
 def to_host(array: jax.Array) -> jax.Array:
     return jax.device_put(array, jax.memory.Space.Host)
 
@@ -109,7 +100,7 @@ def sharding_of(leaf: Any) -> Sharding | None:
     if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh):
         if sharding.mesh.empty:
             return None
-        mesh = jax_internals.get_mesh()
+        mesh = jax.sharding.get_mesh()
         if mesh.empty:
             raise ValueError(
                 "The abstract target names mesh axes but no devices. Make this call inside "

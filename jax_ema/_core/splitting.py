@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_ema._core import annotations, blend, jax_internals, paths
+from jax_ema._core import annotations, blend, paths
 from jax_ema._core.paths import Path
 from jax_ema._errors import warn
 
@@ -176,7 +176,7 @@ def _find_mesh(leaves: list[Any]) -> Any:
     for sharding in map(_get_sharding, leaves):
         if isinstance(sharding, NamedSharding) and not sharding.mesh.empty:
             return sharding.mesh
-    return context if is_traced or context.empty else jax_internals.get_mesh()
+    return context if is_traced or context.empty else jax.sharding.get_mesh()
 
 
 def _get_sharding(leaf: Any) -> Any:

@@ -9,15 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 import jax_ema
 from jax_ema._core import placement
 
-needs_host_memory = pytest.mark.skipif(
-    jax.__version_info__ < placement.HOST_NEEDS, reason="It needs host memory."
-)
 DEVICE_KINDS = {"tpu": "TPU v5 lite", "cuda": "NVIDIA H100"}
 
 _DEPTH = 8

@@ -18,7 +18,6 @@ from abstract_steps import (
     make_abstract_mesh,
     make_params,
     make_step,
-    needs_host_memory,
 )
 from support import allow_float64, stepper, weights
 
@@ -49,7 +48,7 @@ def assert_placed(text, *, average_on_host):
 
 
 @pytest.mark.parametrize("platform", DEVICE_KINDS)
-@pytest.mark.parametrize("offload", [False, pytest.param(True, marks=needs_host_memory)])
+@pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize("options", WITH_SWITCHING, ids="-".join)
 def test_only_an_offloaded_average_comes_back_on_the_host(options, offload, platform):
     text = lower_step(jax_ema.ema(**options, offload=offload), platform, on_host=offload)
@@ -100,7 +99,6 @@ def test_shard_over_keeps_the_compiler_from_splitting_the_weights(platform):
     assert 'manual_axes={"x"}' in text
 
 
-@needs_host_memory
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
 @pytest.mark.parametrize("donate", [(), (1,), (0, 1, 2)], ids=str)
 def test_the_average_stays_on_the_host_whatever_is_donated(donate):
@@ -108,7 +106,6 @@ def test_the_average_stays_on_the_host_whatever_is_donated(donate):
     assert_placed(text, average_on_host=True)
 
 
-@needs_host_memory
 @pytest.mark.parametrize("count", [1, 4])
 def test_a_new_state_starts_on_the_host(count):
     params = make_params("3 leaves", make_abstract_mesh("tpu", count))
@@ -116,7 +113,6 @@ def test_a_new_state_starts_on_the_host(count):
     assert_placed(traced.lower(lowering_platforms=("tpu",)).as_text(), average_on_host=True)
 
 
-@needs_host_memory
 def test_an_average_that_was_restored_to_the_device_goes_on_there():
     with pytest.warns(jax_ema.EmaWarning, match="stays there"):
         text = lower_step(jax_ema.ema(offload=True), "tpu")

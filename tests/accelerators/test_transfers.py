@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 import jax
 import pytest
-from abstract_steps import OFFLOADED, make_abstract_mesh, make_step, needs_host_memory
+from abstract_steps import OFFLOADED, make_abstract_mesh, make_step
 from jax.extend.core import Var
 
 import jax_ema
 
-pytestmark = needs_host_memory
 TILE = (16, 128)  # A TPU stores an array's last two axes in tiles of up to this size.
 
 

@@ -101,7 +101,6 @@ def train_nnx(run, steps):
     return run
 
 
-@pytest.mark.skipif(not hasattr(nnx, "EMA"), reason="This Flax has no nnx.EMA.")
 def test_nnx_ema_there_and_back(tmp_path):
     checkpoint.save(tmp_path / "3", train_nnx(nnx_run(ADAM, True), 3))
     ours = checkpoint.adopt(tmp_path / "3", nnx_run(optax.chain(ADAM, jax_ema.ema(0.8)), False))

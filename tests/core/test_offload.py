@@ -12,7 +12,6 @@ import pytest
 from support import assert_close, assert_same, mesh_of, repeat, spread, stepper, train
 
 import jax_ema
-from jax_ema._core import placement
 
 pytestmark = pytest.mark.optimized
 
@@ -41,14 +40,6 @@ def test_slices_give_the_same_bits(options, kind, on_cpu):
     assert_same((found.weight_ema, found.residual), (expected.weight_ema, expected.residual))
 
 
-def test_an_older_jax_says_that_offload_needs_more(monkeypatch):
-    monkeypatch.setattr(jax, "__version_info__", (0, 7, 2))
-    monkeypatch.setattr(placement, "has_host_memory", lambda leaves: True)
-    with pytest.raises(ValueError, match=r"jax 0\.10\.2 or later"):
-        chain(offload=True).init(large_weights())
-
-
-@pytest.mark.skipif(jax.__version_info__ < placement.HOST_NEEDS, reason="It needs host memory.")
 def test_an_average_in_host_memory_stays_there(on_cpu):
     tx, params = chain(offload=True), spread(large_weights(), mesh_of(4))
     rest, state = tx.init(params)

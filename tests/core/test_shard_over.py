@@ -3,7 +3,6 @@
 import functools
 import pickle
 
-import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -205,8 +204,6 @@ class Block(nnx.Module):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("transform", [lambda f: f, nnx.jit], ids=["eager", "jit"])
 def test_nnx_with_annotated_weights(kind, transform):
-    if kind == "Explicit" and flax.__version__ == "0.12.0":
-        pytest.skip("This Flax cannot make an annotated Variable on an Explicit mesh.")
     mesh = make_mesh(kind, data=4, model=2)
 
     @nnx.jit

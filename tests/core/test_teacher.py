@@ -89,7 +89,6 @@ def test_the_gradient_of_the_decay_is_the_gap(decay):
     assert jax.grad(total)(decay) == -0.25
 
 
-@pytest.mark.skipif(not hasattr(nnx, "var_defaults"), reason="This Flax has no mutable arrays.")
 @pytest.mark.parametrize("options", [{}, {"compensated": True, "every": 2}], ids="-".join)
 def test_variables_that_hold_refs(options, tmp_path):
     tx, x = optax.chain(optax.adam(0.1), jax_ema.ema(0.5, **options)), np.ones((3, 4), "f4")
