@@ -135,12 +135,14 @@ def judge_named(contents: dict, path: Path) -> str:
     """The average lies among the model's own buffers, where scripts do swap the two for a save."""
     own = {f"ema_{name.replace('.', '_')}": t for name, t in contents["b"].items()}
     torch.save({"state_dict": contents["trained"] | own, "optimizer": contents["optimizer"]}, path)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        found = jax_ema.read(path).ema()
+    try:
+        found = jax_ema.read(path).ema(buffers="stored")
+    except jax_ema.CheckpointError:
+        return "refused"
     name = max(contents["b"], key=lambda name: contents["b"][name].numel())
     if not torch.equal(torch.tensor(found[name]), contents["b"][name]):
         return "exchanged"
-    return "doubted" if any("mislead" in str(w.message) for w in caught) else "right"
+    return "right"
 
 
 def main() -> None:
@@ -162,8 +164,8 @@ def main() -> None:
             print(task.__name__, *options, dict(counts["Average, all"]), file=sys.stderr)
     rows = [(k, c.total(), c["right"], c["unsure"], c["wrong"]) for k, c in sorted(counts.items())]
     table(["The other copy", "Files", "Found to trail", "No average claimed", "Wrong"], rows)
-    rows = [(k, c.total(), c["right"], c["doubted"], c["exchanged"]) for k, c in named.items()]
-    table(["Rightly named, by rate", "Files", "Taken", "Names doubted", "Exchanged"], rows)
+    rows = [(k, c.total(), c["right"], c["refused"], c["exchanged"]) for k, c in named.items()]
+    table(["Rightly named, by rate", "Files", "Taken", "Refused", "Exchanged"], rows)
 
 
 if __name__ == "__main__":

@@ -30,7 +30,9 @@ like = nnx.eval_shape(
 )
 """
 RESUME = 'model, optimizer = resume(FOLDER + "/run.pt", tx, like)\n'
-EXPORT = 'export_run(FOLDER + "/back.pt", model, optimizer, like=FOLDER + "/run.pt")\n'
+EXPORT = """
+export_run(FOLDER + "/back.pt", model, optimizer, like=FOLDER + "/run.pt", overwrite=True)
+"""
 RETURNED = 4 * 24 * 2049 * 2048 * 4 / 2**20  # The weights, two moments and the average.
 
 MODELS = """

@@ -3,10 +3,10 @@
 Usage: python benchmarks/posthoc.py [accuracy] [checkpoints] [solve] [memory]
 """
 
+import functools
 import sys
 import tempfile
 import time
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,8 @@ import toy_flow
 
 STEPS = 6400
 STORED, WIDTHS = (0.05, 0.10), (0.03, 0.075, 0.15, 0.20, 0.25)
+# The poor fits are measured too.
+reconstruct = functools.partial(posthoc.reconstruct, max_error=np.inf)
 
 
 def train(module: Any, model: nnx.Module, tx: Any) -> tuple[np.ndarray, Callable[[Any], float]]:
@@ -128,11 +130,9 @@ def accuracy(folder: Path) -> None:
         theirs = lucidrains(history, STEPS // count, folder / f"theirs{count}")
         their_files = posthoc.read(folder / f"theirs{count}", sigma_rels=STORED, update_every=1)
         for width in WIDTHS:
-            error = miss(posthoc.reconstruct(run, schedules.power(sigma_rel=width))["w"], width)
+            error = miss(reconstruct(run, schedules.power(sigma_rel=width))["w"], width)
             paper = miss(papers_solver(times, gammas, gamma(width)) @ stored, width)
-            reread = posthoc.reconstruct(their_files, presets.karras_ema(width, update_every=1))[
-                "w"
-            ]
+            reread = reconstruct(their_files, presets.karras_ema(width, update_every=1))["w"]
             rows.append(
                 (
                     count,
@@ -172,7 +172,6 @@ def save_checkpoints(folder: Path, trained: np.ndarray, count: int, decay: float
 
 def checkpoints(folder: Path) -> None:
     """Merging gets the best shares for the trained weights alone: a run with no average."""
-    warnings.filterwarnings("ignore", "The snapshots cannot give")
     for title, (history, loss) in {
         "Flow": train_flow(),
         "Transformer": train_transformer(),
@@ -187,7 +186,7 @@ def checkpoints(folder: Path) -> None:
             for decay in {0.997, 0.999, 0.9995} - {stored}:
                 shares = (1 - decay) * decay ** np.arange(STEPS, -1, -1.0)
                 true = np.append(decay**STEPS, shares[1:]) @ history
-                made = [posthoc.reconstruct(run, decay)["fc.weight"] for run in (alone, both)]
+                made = [reconstruct(run, decay)["fc.weight"] for run in (alone, both)]
                 spread = np.linalg.norm(history[-1] - true)
                 merged, ours = (float(np.linalg.norm(one - true) / spread) for one in made)
                 losses = ", ".join(f"{loss(one):.4f}" for one in (*made, true))

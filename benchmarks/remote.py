@@ -13,6 +13,7 @@ from bucket import serve
 from measure import machine, table
 
 import jax_ema
+from jax_ema._read import report
 
 if __name__ == "__main__":
     machine()
@@ -25,7 +26,7 @@ if __name__ == "__main__":
         size, bucket.latency = bucket.fs.size("runs/run.pt"), 0.02
         cases = {
             "Download the file": lambda: bucket.fs.cat_file("runs/run.pt", start=0, end=size),
-            "inspect": lambda: jax_ema.read("s3://runs/run.pt").report(),
+            "inspect": lambda: report.make(jax_ema.read("s3://runs/run.pt")),
             "Take the average": lambda: dict(jax_ema.read("s3://runs/run.pt").ema()),
         }
         rows = []

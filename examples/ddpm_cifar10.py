@@ -161,7 +161,7 @@ def main(folder: Path, side: int = 4, sampling_steps: int = 25, training_steps: 
 
     averaged = jax_ema.ema_model(optimizer, model)
     weights, base = pytorch.from_flax(averaged), f"hf://{REPO}"
-    pytorch.write(folder / "unet", ema=weights, layout="pretrained", base=base)
+    pytorch.write(folder / "unet", ema=weights, layout="pretrained", base=base, overwrite=True)
     print(f"Wrote {folder}/samples.png, and {folder}/unet for UNet2DModel.from_pretrained")
     return averaged
 

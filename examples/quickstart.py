@@ -35,6 +35,6 @@ averaged = jax_ema.ema_model(run["optimizer"], run["model"])
 print(f"Held-out loss, trained weights:  {held_out_loss(run['model']):.4f}")
 print(f"Held-out loss, averaged weights: {held_out_loss(averaged):.4f}")
 
-pytorch.write(folder / "ema.pt", ema=pytorch.from_flax(averaged))
+pytorch.write(folder / "ema.pt", ema=pytorch.from_flax(averaged), overwrite=True)
 again = pytorch.to_flax(pytorch.read(folder / "ema.pt").ema(), Flow(nnx.Rngs(1)))
 print(f"Held-out loss, read from ema.pt: {held_out_loss(again):.4f}")

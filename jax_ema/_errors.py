@@ -21,8 +21,12 @@ class CheckpointError(ValueError):
         return printable_lines(super().__str__())
 
 
+class ArgumentError(ValueError):
+    """A wrong argument that the command line can pass on. It reports these as wrong usage."""
+
+
 class EmaWarning(UserWarning):
-    """The result rests on an assumption, or may not be the one that you wanted."""
+    """The result is right, and may not be the one that you expected."""
 
 
 def printable(text: object) -> str:

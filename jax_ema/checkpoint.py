@@ -113,6 +113,7 @@ def adopt(
     at: str | None = None,
     count: int | None = None,
     step: int | None = None,
+    decay: float | None = None,
 ) -> _Tree:
     """Restores a run that kept an average of its own into one whose chain ends in `ema`.
 
@@ -125,6 +126,7 @@ def adopt(
         at: The old average's location. By default it is found as by `jax_ema.read`.
         count: The updates that it has had. By default its own counter, or else the run's step.
         step: The step to take from a folder; by default the latest finished one.
+        decay: As in `jax_ema.read`, for the state of `optax.ema`.
 
     Returns:
         A tree like `like`, with the stored values.
@@ -136,7 +138,7 @@ def adopt(
     if not states.find(like):
         raise ValueError("`like` has no average to adopt into. End its chain in jax_ema.ema(...).")
     stored = Stored(path, step)
-    changes = Changes(adoption=adopting.describe(stored.path, at, count))
+    changes = Changes(adoption=adopting.describe(stored.path, at, count, decay))
     return join(restoring.restore(stored, like, changes))
 
 
@@ -147,10 +149,11 @@ def load_ema(
     name: str | None = None,
     step: int | None = None,
     at: str | None = None,
-    unreplicate: bool = False,
+    unreplicate: bool = True,
     fresh: str | Iterable[str] = (),
     resized: str | Iterable[str] = (),
     online: str | None = None,
+    decay: float | None = None,
 ) -> Any:
     """Reads the averaged model from a training checkpoint, and none of the optimizer's moments.
 
@@ -167,12 +170,13 @@ def load_ema(
         step: The step to take from a folder; by default the latest finished one.
         at: The path of a subtree, such as `"generator"`, where there are several optimizers.
             A link's own path gives its average wherever it stood in the chain.
-        unreplicate: Drop the device axis that `pmap` left on every leaf. It also goes if `like`
-            lacks it.
+        unreplicate: Whether to drop the device axis that `pmap` left on every leaf. It stays if
+            `like` has it too.
         fresh: Weights that keep `like`'s values, as in `restore`.
         resized: Weights that take the stored values where the shapes overlap, as in `restore`.
         online: The location of the trained network, if the checkpoint has several and neither their
             keys nor their values say which one was averaged.
+        decay: As in `jax_ema.read`, for the state of `optax.ema`.
 
     Returns:
         The average, in the form of `like`.
@@ -184,5 +188,7 @@ def load_ema(
     edits = Edits(selecting.parse("fresh", fresh), selecting.parse("resized", resized))
     if like is None and edits != Edits():
         raise ValueError("fresh= and resized= keep values of `like`. Pass the new model as like=.")
-    open_checkpoint = functools.partial(read, path, step=step, at=at, unreplicate=unreplicate)
+    open_checkpoint = functools.partial(
+        read, path, step=step, at=at, unreplicate=unreplicate, decay=decay
+    )
     return evaluating.load(open_checkpoint, like, name, online, edits)

@@ -136,17 +136,12 @@ def torch_ema(decay: float, use_num_updates: bool = True) -> Schedule:
     return Schedule("presets.torch_ema(...)", lambda xp, t: ramp._formula(xp, t + 1))
 
 
-def lit_ema(
-    decay: float = 0.9999, use_num_upates: bool = True, *, use_num_updates: bool = True
-) -> Schedule:
+def lit_ema(decay: float = 0.9999, use_num_updates: bool = True) -> Schedule:
     """Stable Diffusion's `LitEma`, which rounds its decay to float32.
-
-    `use_num_upates` is its own spelling. Either spelling turns the ramp off.
 
     Args:
         decay: The decay that the rule ends at.
-        use_num_upates: Whether it rises to that as `schedules.warmup` does.
-        use_num_updates: The same.
+        use_num_updates: Whether it rises to that as `schedules.warmup` does.
 
     Returns:
         A schedule, to pass to `ema` as its decay.
@@ -156,7 +151,7 @@ def lit_ema(
     """
     decay = number("decay", decay, 0, 1)
     rounded = decay if is_traced(decay) else float(np.float32(decay))
-    return torch_ema(rounded, use_num_upates and use_num_updates)
+    return torch_ema(rounded, use_num_updates)
 
 
 def timm(

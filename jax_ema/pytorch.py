@@ -29,8 +29,7 @@ from jax_ema._read.parts import Part
 from jax_ema._read.reading import read
 from jax_ema._weights.wrappers import strip_prefixes
 from jax_ema._write.bases import merge_adapter
-from jax_ema._write.writing import LAYOUTS
-from jax_ema._write.writing import write_file as write
+from jax_ema._write.writing import LAYOUTS, write
 
 if TYPE_CHECKING:
     from jax_ema._compare.comparing import compare

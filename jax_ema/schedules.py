@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ema._core.decay import Schedule, is_traced, number, positive, ramp, unless_traced
+from jax_ema._errors import ArgumentError
 
 __all__ = ["Schedule", "cosine", "half_life", "inverse", "power", "uniform", "warmup"]
 
@@ -84,7 +85,7 @@ def power(*, sigma_rel: float | None = None, gamma: float | None = None) -> Sche
         ValueError: Both or neither is given, or one is out of its range.
     """
     if (sigma_rel is None) == (gamma is None):
-        raise ValueError("Pass either sigma_rel or gamma, and not both.")
+        raise ArgumentError("Pass either sigma_rel or gamma, and not both.")
     exponent = number("gamma", gamma) if sigma_rel is None else _gamma(sigma_rel)
     return Schedule(
         f"power(gamma={gamma})" if sigma_rel is None else f"power(sigma_rel={sigma_rel})",
@@ -155,7 +156,7 @@ def _gamma(sigma_rel: Any) -> Any:
     if is_traced(width):
         return _solve_traced_gamma(number("sigma_rel", width, 0, round(_WIDEST, 4)))
     if width > round(_WIDEST, 4):
-        raise ValueError(
+        raise ArgumentError(
             f"sigma_rel must be at most {_WIDEST:.4f}, a plain mean's width, not {sigma_rel}."
         )
     k = width**-2

@@ -36,9 +36,11 @@ def write(kind, path, value, base):
     if kind == "orbax":
         checkpoint.save(path, filled(value), overwrite=True)
     elif kind == "pretrained":
-        pytorch.write(path, ema=filled(value), layout=kind, base=base)
+        pytorch.write(path, ema=filled(value), layout=kind, base=base, overwrite=True)
     else:
-        pytorch.write(path, ema=filled(value), shard_bytes=70 if kind == "shards" else 999)
+        pytorch.write(
+            path, ema=filled(value), shard_bytes=70 if kind == "shards" else 999, overwrite=True
+        )
 
 
 def snapshot(root):

@@ -30,7 +30,7 @@ MAY_IMPORT = {
     "_compare": {"_errors", "_weights", "_core"},
     "_find_rules": {"_errors", "_weights", "_core", "_convert", "_compare"},
     "posthoc": READ | PUBLIC | {"_core", "_orbax", "_convert", "_runs"},
-    "_cli": PUBLIC | {"_errors", "_layouts", "_storage", "_read"},
+    "_cli": PUBLIC | {"_errors", "_layouts", "_storage", "_read", "_weights"},
 }
 WITHOUT_JAX = sorted((READ | {"_write", "_cli"}) - {"_errors"})
 

@@ -225,8 +225,9 @@ def test_a_stored_average_that_was_set(stored, tmp_path):
     with posthoc.Snapshots(tmp_path, {"ema": 0.5}) as snapshots:
         snapshots.save(checkpoint.restore(stored / "set", new_run("named")))
     for folder in (stored / "set_snapshots", tmp_path):
+        assert_close(posthoc.reconstruct(folder, "ema")["bias"], 4)
         with pytest.warns(jax_ema.EmaWarning) as caught:
-            assert_close(posthoc.reconstruct(folder, 0.5)["bias"], 4)
+            assert_close(posthoc.reconstruct(folder, 0.5, max_error=1)["bias"], 4)
         assert "50% of the result" in str(caught[-1].message)
 
 

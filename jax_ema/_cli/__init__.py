@@ -2,16 +2,23 @@
 
 import atexit
 import gc
+import io
 import sys
 import warnings
 
 from jax_ema import CheckpointError, EmaWarning
 from jax_ema._cli import display
 from jax_ema._cli.commands import app
+from jax_ema._errors import ArgumentError
 
 
 def main() -> None:
-    """Exits with 1 for a file that cannot be used, and with 2 for wrong usage."""
+    """Exits with 1 for a file that cannot be used, and with 2 for wrong usage.
+
+    Any other error is a fault of this package, and shows its traceback.
+    """
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may have letters that it cannot show.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # As it exits, Python would search all modules for garbage: a tenth of `inspect`'s time.
     atexit.register(gc.freeze)
     with warnings.catch_warnings():
@@ -19,6 +26,6 @@ def main() -> None:
         warnings.showwarning = lambda message, *_, **__: display.complain("warning", message)
         try:
             app(prog_name="jax-ema")
-        except (ValueError, OSError) as error:
+        except (ArgumentError, CheckpointError, OSError) as error:
             display.complain("error", error)
-            sys.exit(1 if isinstance(error, CheckpointError | OSError) else 2)
+            sys.exit(2 if isinstance(error, ArgumentError) else 1)

@@ -1,6 +1,6 @@
 """The commands and their arguments."""
 
-import itertools
+import dataclasses
 import json
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,7 +10,9 @@ import typer
 import jax_ema
 from jax_ema._cli import display, inputs
 from jax_ema._cli.display import ROLES
+from jax_ema._cli.sources import Reading, read_names, with_reading_flags
 from jax_ema._layouts import table
+from jax_ema._read import report, series
 from jax_ema._storage import addresses
 
 app = typer.Typer(
@@ -31,23 +33,15 @@ Copy = Annotated[
     typer.Option(help="Which copy. By default the average, or else the usual weights."),
 ]
 Name = Annotated[str | None, typer.Option(help="Which average, where there are several.")]
-At = Annotated[str | None, typer.Option(help="Read only this subtree, such as state/params.")]
-Like = Annotated[
-    str | None,
-    typer.Option(
-        help="The model's own names: a checkpoint of it, or a .txt with one on each line."
-    ),
+Buffers = Annotated[
+    Literal["stored", "online"] | None,
+    typer.Option(help="Whose batch statistics. By default the average's, if it updated them."),
 ]
 ParamNames = Annotated[
     str | None,
     typer.Option(help="For a layout that is a list: a .txt of the parameters' names, in order."),
 ]
-EmaAt = Annotated[str | None, typer.Option(help="The average's location, in an unknown layout.")]
-OnlineAt = Annotated[str | None, typer.Option(help="The trained weights' location, likewise.")]
 Dtype = Annotated[str | None, typer.Option(help="Cast the floats, for example to bfloat16.")]
-Unreplicate = Annotated[
-    bool, typer.Option("--unreplicate", help="Drop the device axis that pmap left on every leaf.")
-]
 Force = Annotated[bool, typer.Option("--force", help="Replace the destination.")]
 Decay = Annotated[float | None, typer.Option(min=0, max=1, help="A constant decay.")]
 Layout = Annotated[str, typer.Option(help=f"For the output: {', '.join(table.WRITABLE)}.")]
@@ -74,51 +68,45 @@ def _take_common_options(
 
 
 @app.command()
+@with_reading_flags
 def inspect(
+    reading: Reading,
     path: Source,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    at: At = None,
-    like: Like = None,
-    ema_at: EmaAt = None,
-    online_at: OnlineAt = None,
-    unreplicate: Unreplicate = False,
 ) -> None:
     """Show what a checkpoint holds, from its index and a few of its values."""
-    found = inputs.read(path, at, like, ema_at, online_at, unreplicate).report()
-    given = {"--at": at, "--like": like, "--ema-at": ema_at, "--online-at": online_at}
-    flags = {flag: value for flag, value in given.items() if value}
-    found["next"] = _suggest_convert(path, found, flags)
-    if unreplicate:
-        found["next"] += " --unreplicate"
+    found = report.make(reading.read(path))
+    found["next"] = _suggest_convert(path, found, reading)
     if as_json:
         print(json.dumps(found, indent=2))
     else:
         display.report(found)
 
 
-def _suggest_convert(path: str, found: dict[str, Any], given: dict[str, str]) -> str:
+def _suggest_convert(path: str, found: dict[str, Any], reading: Reading) -> str:
     """The command that takes the average out, or else the first model."""
-    flags = dict(given)
+    flags = []
     if found["names"] and found["default"] is None:
-        flags["--name"] = found["names"][0]
+        flags += ["--name", found["names"][0]]
     if found["is_tentative"]:
-        flags["--weights"] = "ema"
+        flags += ["--weights", "ema"]
     models = [part["location"] for part in found["parts"] if part["role"] == "weights"]
     if len(models) > 1 and not found["names"]:
-        flags["--at"] = models[0]
-    if found["needs_like"]:
-        flags.setdefault("--like", "names.txt")
+        reading = dataclasses.replace(reading, at=models[0])
+    if found["needs_like"] and not reading.like:
+        reading = dataclasses.replace(reading, like="names.txt")
     output = "ema.safetensors" if found["names"] else "weights.safetensors"
-    return display.command("convert", path, output, *itertools.chain(*flags.items()))
+    return display.command("convert", path, output, *reading.spell(), *flags)
 
 
 @app.command()
+@with_reading_flags
 def convert(
+    reading: Reading,
     src: Source,
     dst: Target,
     weights: Copy = None,
     name: Name = None,
-    at: At = None,
     dtype: Dtype = None,
     layout: Layout = table.DEFAULT,
     model: Annotated[
@@ -127,12 +115,7 @@ def convert(
             help="package.module:function, which returns the Flax model or (model, rules)."
         ),
     ] = None,
-    like: Like = None,
-    ema_at: EmaAt = None,
-    online_at: OnlineAt = None,
-    buffers: Annotated[
-        Literal["stored", "online"], typer.Option(help="Whose batch-norm statistics to take.")
-    ] = "stored",
+    buffers: Buffers = None,
     decay: Annotated[
         float | None, typer.Option(min=0, max=1, help="For layouts that store one.")
     ] = None,
@@ -142,10 +125,12 @@ def convert(
     adapter_config: Annotated[
         str | None, typer.Option(help="A LoRA's adapter_config.json, if it is not beside it.")
     ] = None,
-    unreplicate: Unreplicate = False,
+    count: Annotated[
+        int | None, typer.Option(min=0, help="The average's updates, for layouts that store them.")
+    ] = None,
 ) -> None:
     """Take the average out of a checkpoint, under clean names."""
-    ckpt, entry = inputs.read(src, at, like, ema_at, online_at, unreplicate), table.get(layout)
+    ckpt, entry = reading.read(src), table.get(layout)
     taken = inputs.take_for_layout(ckpt, entry, weights, name, buffers)
     copies = taken
     if model:
@@ -159,7 +144,8 @@ def convert(
             layout=layout,
             dtype=dtype,
             settings={} if decay is None else {"decay": decay},
-            param_names=inputs.read_names(param_names) if param_names else None,
+            param_names=read_names(param_names) if param_names else None,
+            count=count,
             overwrite=force,
             base=base,
             adapter_config=adapter_config,
@@ -170,21 +156,18 @@ def convert(
 
 
 @app.command()
+@with_reading_flags
 def diff(
+    reading: Reading,
     a: Source,
     b: Annotated[str | None, typer.Argument(help="Omit it to compare A's two copies.")] = None,
     weights: Copy = None,
     name: Name = None,
-    at: At = None,
-    like: Like = None,
-    unreplicate: Unreplicate = False,
+    buffers: Buffers = None,
 ) -> None:
     """Show how far apart two checkpoints are, tensor by tensor."""
     sides = [(a, weights), (b, weights)] if b else [(a, "ema"), (a, "online")]
-    taken = [
-        inputs.take(inputs.read(path, at, like, unreplicate=unreplicate), role, name)
-        for path, role in sides
-    ]
+    taken = [inputs.take(reading.read(path), role, name, buffers) for path, role in sides]
     for letter, (path, _), side in zip("AB", sides, taken, strict=True):
         display.say(f"{letter}: {ROLES[side.role]} of {addresses.show(path)}")
     with display.progress("Comparing", *taken) as (left, right):
@@ -193,12 +176,12 @@ def diff(
 
 
 @app.command()
+@with_reading_flags
 def merge(
+    reading: Reading,
     sources: Annotated[
         list[str],
-        typer.Argument(
-            help="Checkpoints of one model, oldest first; or a run's folder, with --last."
-        ),
+        typer.Argument(help="Checkpoints of one model, or a run's folder with --last."),
     ],
     output: Annotated[str, typer.Option("--output", "-o", help=_DST)],
     shares: Annotated[
@@ -207,10 +190,9 @@ def merge(
     decay: Decay = None,
     weights: Copy = None,
     name: Name = None,
-    at: At = None,
+    buffers: Buffers = None,
     dtype: Dtype = None,
     force: Force = False,
-    unreplicate: Unreplicate = False,
     last: Annotated[
         int | None, typer.Option(min=1, help="Take this many from the end of a run's folder.")
     ] = None,
@@ -219,9 +201,12 @@ def merge(
 ) -> None:
     """Average several checkpoints: equally, by given shares, or by a decay."""
     parts = inputs.parse_shares(shares, decay, last or len(sources))
-    opened = inputs.read_merged(sources, last, at, unreplicate)
+    opened = inputs.read_merged(sources, last, reading)
+    if shares is None and last is None:
+        opened = series.sort_by_step(opened)
     sources = [path for path, _ in opened]
-    taken = [inputs.take(ckpt, weights, name) for _, ckpt in opened]
+    taken = [inputs.take(ckpt, weights, name, buffers) for _, ckpt in opened]
+    inputs.require_one_copy(opened, taken)
     display.columns(
         [
             (f"{number}", f"{part:.6g}", f"{ROLES[one.role]} of {addresses.show(path)}")
@@ -232,7 +217,9 @@ def merge(
 
 
 @app.command()
+@with_reading_flags
 def posthoc(
+    reading: Reading,
     folder: Annotated[
         str,
         typer.Argument(help="A run's checkpoints, or snapshots of jax_ema, ema-pytorch or EDM2."),
@@ -250,15 +237,18 @@ def posthoc(
     batch_size: Annotated[int | None, typer.Option(min=1, help="For EDM2 with --decay.")] = None,
     dtype: Dtype = None,
     force: Force = False,
-    stored_decay: Annotated[
-        float | None,
-        typer.Option(min=0, max=1, help="The decay of the checkpoints' average, if they omit it."),
-    ] = None,
+    name: Name = None,
     stored_step: Annotated[
         list[str] | None, typer.Option(help="NAME=STEP, once for each checkpoint, if they omit it.")
     ] = None,
     layout: Layout = table.DEFAULT,
     base: Base = None,
+    max_error: Annotated[
+        float, typer.Option(min=0, help="The largest expected error to accept, as a share.")
+    ] = 0.25,
+    check_values: Annotated[
+        bool, typer.Option(help="Refuse a stored decay or a jump that the values speak against.")
+    ] = True,
 ) -> None:
     """Make any average from a run's checkpoints or snapshots."""
     if (sigma_rel is None) == (decay is None):
@@ -266,15 +256,20 @@ def posthoc(
     from jax_ema import posthoc, schedules
 
     target: Any = decay if sigma_rel is None else schedules.power(sigma_rel=sigma_rel)
+    arguments = reading.list_arguments()
+    if name is not None:
+        arguments["decay"] = {name: reading.stored_decay}
     run = posthoc.read(
         folder,
         sigma_rels=stored_sigma_rel or None,
         update_every=update_every,
         batch_size=batch_size,
-        decay=stored_decay,
         steps=inputs.parse_steps(stored_step) if stored_step else None,
+        check_values=check_values,
+        **arguments,
     )
-    average, fit = posthoc.weights(run, target, count=count), posthoc.fit(run, target, count=count)
+    average = posthoc.weights(run, target, count=count, max_error=max_error)
+    fit = posthoc.fit(run, target, count=count)
     _write("Reading snapshots", dst, average, dtype, force, layout, base)
     used = (fit.coefficients != 0).sum()
     display.say(f"Made {target!r} at count {average.count} from {used} stored averages.")

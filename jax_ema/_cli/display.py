@@ -1,16 +1,20 @@
 """Prints to the terminal. Whatever came from a file is shown as text."""
 
 import contextlib
+import dataclasses
 import itertools
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from jax_ema import Weights
 from jax_ema._errors import describe, printable, printable_lines
 from jax_ema._read.parts import Part
 from jax_ema._storage import addresses
+from jax_ema._weights.tensors import Tensor
 
 ROLES = {"ema": "the average", "online": "the trained weights", "weights": "the weights"}
 _MOST_PARTS = 20
@@ -18,8 +22,7 @@ _FRAMEWORKS = {"pytorch": "PyTorch", "jax": "Flax"}
 
 
 def say(line: str = "") -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    print(printable(line).encode(encoding, "backslashreplace").decode(encoding))
+    print(printable(line))
 
 
 def complain(kind: str, message: object) -> None:
@@ -106,9 +109,7 @@ def account(source: str, parts: Sequence[Part], taken: Sequence[Weights]) -> Non
     say(f"Took {' and '.join(titles)} from {addresses.show(source)}, at {' and '.join(locations)}.")
     for weights in taken:
         if weights._origin.borrowed:
-            say(
-                f"The average lacks {weights._origin.borrowed} tensors, which are the trained ones."
-            )
+            say(f"Of these, {weights._origin.borrowed} tensors are the trained weights' own.")
     rest = [f"{part.location} ({part.role})" for part in parts if part.location not in locations]
     if rest:
         say(f"Left behind: {'; '.join(rest[:_MOST_PARTS])}.")
@@ -134,18 +135,19 @@ def command(*words: object) -> str:
 
 def distances(left: Weights, right: Weights, apart: dict[str, tuple[float, float]]) -> None:
     """Shows what `diff` found."""
-    rows = [["tensor", "type", "largest difference", "relative difference"]]
+    rows, matched = [["tensor", "type", "largest difference", "relative difference"]], []
     for name, tensor in {**left.tensors, **right.tensors, **left.tensors}.items():
-        if name in apart:
-            found = [f"{value:.3g}" for value in apart[name]]
-        elif name in left and name in right:
+        if name not in left or name not in right:
+            found = [f"only in {'A' if name in left else 'B'}", ""]
+        elif tensor.shape != right.tensors[name].shape:
             found = [f"{describe(right.tensors[name])} in B", ""]
         else:
-            found = [f"only in {'A' if name in left else 'B'}", ""]
+            found = [f"{value:.3g}" for value in apart[name]]
+            matched.append(apart[name][0])
         rows.append([name, describe(tensor), *found])
     columns(rows)
-    same = sum(largest == 0 for largest, _ in apart.values())
-    say(f"{same} identical, {len(apart) - same} different, {len(rows) - 1 - len(apart)} unmatched.")
+    same, unmatched = matched.count(0), len(apart) - len(matched)
+    say(f"{same} identical, {len(matched) - same} different, {unmatched} unmatched.")
 
 
 @contextlib.contextmanager
@@ -159,4 +161,17 @@ def progress(title: str, *sets: Weights) -> Iterator[Sequence[Weights]]:
 
     with Progress(console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task(title, total=sum(weights.nbytes for weights in sets))
-        yield [weights.watch(lambda size: bar.advance(task, size)) for weights in sets]
+        yield [_watch(weights, lambda size: bar.advance(task, size)) for weights in sets]
+
+
+def _watch(weights: Weights, advance: Callable[[int], object]) -> Weights:
+    """The same weights, which tell `advance` the size of each tensor as it is read."""
+
+    def report(tensor: Tensor) -> Tensor:
+        def load() -> np.ndarray:
+            advance(tensor.nbytes)
+            return tensor.load()
+
+        return dataclasses.replace(tensor, load=load, region=None)
+
+    return dataclasses.replace(weights, tensors={k: report(t) for k, t in weights.tensors.items()})

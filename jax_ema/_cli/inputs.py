@@ -1,5 +1,6 @@
 """Turns the text of flags into the arguments of public functions."""
 
+import dataclasses
 import functools
 import importlib
 import math
@@ -11,54 +12,51 @@ import typer
 
 import jax_ema
 from jax_ema import Checkpoint, CheckpointError, Weights
-from jax_ema._errors import warn
+from jax_ema._cli.sources import Reading
+from jax_ema._errors import listing, warn
 from jax_ema._layouts.layout import Layout
 from jax_ema._read import series
-from jax_ema._storage import addresses, limits, spans
-
-
-def read(
-    path: str,
-    at: str | None,
-    like: str | None = None,
-    ema_at: str | None = None,
-    online_at: str | None = None,
-    unreplicate: bool = False,
-) -> Checkpoint:
-    layout = {role: where for role, where in {"ema": ema_at, "online": online_at}.items() if where}
-    return jax_ema.read(
-        path,
-        like=read_names(like) if like else None,
-        layout=layout or None,
-        at=at,
-        unreplicate=unreplicate,
-    )
+from jax_ema._storage import addresses
 
 
 def read_merged(
-    sources: list[str], last: int | None, at: str | None, unreplicate: bool
+    sources: list[str], last: int | None, reading: Reading
 ) -> list[tuple[str, Checkpoint]]:
     """The checkpoints that `merge` was given, or the last ones of the run that it was given."""
-    read_one = functools.partial(jax_ema.read, at=at, unreplicate=unreplicate)
     if last is None:
-        ckpts = series.narrow_together([read_one(path) for path in sources])
+        ckpts = series.narrow_together(list(map(reading.read, sources)))
         opened = list(zip(sources, ckpts, strict=True))
     elif len(sources) > 1:
         raise typer.BadParameter("--last goes with one folder, which holds a run's checkpoints.")
     else:
-        run = series.open_series(sources[0], read_one)
+        whole = dataclasses.replace(reading, step=None)
+        read_one = functools.partial(jax_ema.read, **whole.list_arguments())
+        run = series.open_series(sources[0], read_one, reading.step, last)
         if len(run) < last:
             raise CheckpointError(
                 f"{sources[0]} holds {len(run)} checkpoints of a run, and --last asks for {last}. "
                 "Pass the folder that has all of them, or a smaller number."
             )
-        opened = [(str(path), ckpt) for path, ckpt in run.items()][-last:]
+        opened = [(str(path), ckpt) for path, ckpt in run.items()]
     if len(opened) == 1:
         warn(
             "There is only one checkpoint, so nothing is averaged. Pass several, or a run's folder "
             "with --last N."
         )
     return opened
+
+
+def require_one_copy(opened: list[tuple[str, Checkpoint]], taken: list[Weights]) -> None:
+    """Only some of a run's checkpoints may have an average, as when it began late."""
+    lacking = [path for (path, _), one in zip(opened, taken, strict=True) if one.role != "ema"]
+    is_run = all(ckpt.step is not None for _, ckpt in opened)
+    paired = (ckpt._decision.averages.values() for _, ckpt in opened)
+    has_trained = all(average.copies.trained for own in paired for average in own)
+    if is_run and has_trained and 0 < len(lacking) < len(taken):
+        raise CheckpointError(
+            "Some of these checkpoints have an average, and some have none. Pass --weights online "
+            f"to merge the trained weights.{listing('without one', map(addresses.show, lacking))}"
+        )
 
 
 def parse_steps(texts: list[str]) -> dict[str, int]:
@@ -68,17 +66,7 @@ def parse_steps(texts: list[str]) -> dict[str, int]:
     return {name: int(step) for name, _, step in pairs}
 
 
-def read_names(path: str) -> Weights | list[str]:
-    file = addresses.resolve(path)
-    if file.suffix.lower() != ".txt":
-        return jax_ema.read(path).weights()
-    with spans.reading(file):
-        data = spans.read_whole(file, limits.NAME_BYTES, "bytes of names")
-    is_wide = data[:2] in (b"\xff\xfe", b"\xfe\xff")
-    return data.decode("utf-16" if is_wide else "utf-8-sig", "replace").split()
-
-
-def take(ckpt: Checkpoint, role: str | None, name: str | None, buffers: Any = "stored") -> Weights:
+def take(ckpt: Checkpoint, role: str | None, name: str | None, buffers: Any) -> Weights:
     if role == "online":
         return ckpt.online(name)
     return (ckpt.ema if role else ckpt.weights)(name, buffers=buffers)
@@ -92,7 +80,9 @@ def take_for_layout(
         return [take(ckpt, role, one, buffers) for one in ckpt.names or [None]]
     first = take(ckpt, role, name, buffers)
     wants_both = layout.holds == "both" and role is None and first.role == "ema"
-    return [first, ckpt.online(name)] if wants_both and ckpt.has("online", name) else [first]
+    return (
+        [first, ckpt.online(name)] if wants_both and ckpt._decision.has_trained(name) else [first]
+    )
 
 
 def convert_all(copies: list[Weights], factory: str, to: Any) -> list[Weights]:

@@ -9,13 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_ema._compare import diagnosis, fingerprints, outputs, port_tracing, torch_watching
+from jax_ema._compare import diagnosis, fingerprints, outputs, port_tracing, proof, torch_watching
 from jax_ema._compare.activation_matching import Catalogue, Match
 from jax_ema._compare.comparison import Comparison
 from jax_ema._compare.diagnosis import Evidence
 from jax_ema._compare.port_tracing import Trace
 from jax_ema._compare.torch_recording import Event, Recorder
-from jax_ema._errors import warn
 from jax_ema._weights.progress import show_progress
 
 _FLOAT32 = float(np.finfo(np.float32).eps)
@@ -41,7 +40,8 @@ def compare(
             rounding does. Given one, only the outputs decide.
 
     Returns:
-        A `Comparison`, which is true if the port matches. Print it.
+        A `Comparison`, which is true if the port matches. It is false also where the outputs
+        cannot show that, as when they are constant. Print it.
 
     Raises:
         TypeError: A model or `flax_inputs` is not of a kind that can be run.
@@ -71,13 +71,13 @@ def compare_with(
     error, limit = _find_worst(pairs, runs, tolerance)
     remarks += _describe_outputs(runs.expected, runs.actual, pairs)
     verdict = Comparison(error <= limit, None, None, None, error, limit, (), tuple(remarks))
-    if verdict.ok:
-        _warn_if_blind([runs.expected[pair.position][1] for pair in pairs], limit, tolerance)
     if not trace.program.operations or (verdict.ok and tolerance is not None):
-        return dataclasses.replace(verdict, first=None if verdict.ok else "")
-    matches = _match_events(runs)
-    evidence = Evidence(model, weights or {}, inputs, trace, runs.events, runs.catalogue, matches)
-    return diagnosis.locate(verdict, evidence)
+        verdict = dataclasses.replace(verdict, first=None if verdict.ok else "")
+    else:
+        found = runs.events, runs.catalogue, _match_events(runs)
+        verdict = diagnosis.locate(verdict, Evidence(model, weights or {}, inputs, trace, *found))
+    cause = verdict.ok and proof.explain_lack(runs.expected, pairs, inputs, limit, tolerance)
+    return dataclasses.replace(verdict, ok=False, cause=cause, _is_open=True) if cause else verdict
 
 
 @dataclasses.dataclass(frozen=True)
@@ -175,10 +175,3 @@ def _describe_side(whose: str, side: outputs.Outputs) -> str:
 
 def _show_shapes(side: outputs.Outputs) -> str:
     return ", ".join(f"{key} {list(array.shape)}".strip() for key, array in side[:4])
-
-
-def _warn_if_blind(compared: list[np.ndarray], limit: float, tolerance: float | None) -> None:
-    if all(x.size > 1 and (x == x.flat[0]).all() for x in compared):
-        warn("The outputs are constant, so they prove little. Compare with trained weights.")
-    elif tolerance is None and limit > 0.5:
-        warn("Rounding moves these outputs so far that they prove little. Compare in float32.")

@@ -17,7 +17,8 @@ class Comparison:
     """Whether a port matches its PyTorch model and, if not, where they part. Print it.
 
     Attributes:
-        ok: The outputs agree element by element, and no setting is known to differ.
+        ok: The outputs agree element by element, a wrong port's would not, and no setting is known
+            to differ.
         first: The dotted name of the PyTorch module where they part, or None.
         line: The `file:line` of the port's code at that place, or None.
         cause: The likely cause, or None.
@@ -34,16 +35,22 @@ class Comparison:
     _rows: tuple[Row, ...] = ()
     _notes: tuple[str, ...] = ()
     _is_proved: bool = False  # The port's code differs, wherever its weights come from.
+    _is_open: bool = False  # The outputs agree, and prove nothing.
 
     def __bool__(self) -> bool:
         return self.ok
 
-    def __repr__(self) -> str:
+    def _state_verdict(self) -> str:
+        if self.ok:
+            return "The port matches."
+        if self._is_open:
+            return "The outputs cannot show whether the port matches."
         place = self.first or "the model's own forward"
-        lines = [
-            ("The port matches." if self.ok else f"The port parts from PyTorch at {place}.")
-            + f" The outputs differ by {self.error:.1e}, and may by {self.tolerance:.1e}."
-        ]
+        return f"The port parts from PyTorch at {place}."
+
+    def __repr__(self) -> str:
+        sizes = f"The outputs differ by {self.error:.1e}, and may by {self.tolerance:.1e}."
+        lines = [f"{self._state_verdict()} {sizes}"]
         width = max((len(row.label) for row in self._rows), default=0)
         for label, distance, verdict in self._rows:
             figure = f"{distance:.1e}" if distance < 1e3 else "-"

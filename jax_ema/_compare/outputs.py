@@ -46,9 +46,9 @@ def _list_rivals_for_main(
     taken = {one.position for one in found.values()}
     theirs = [at for at in range(len(expected)) if at not in taken]
     ours = [at for at in range(len(actual)) if at not in found]
-    if (main := _find_main(expected)) in theirs and ours:
+    if (main := find_main(expected)) in theirs and ours:
         return [(main, number) for number in ours]
-    if (main := _find_main(actual)) in ours:
+    if (main := find_main(actual)) in ours:
         return [(at, main) for at in theirs if _resemble(expected[at][1], actual[main][1])]
     return []
 
@@ -78,7 +78,7 @@ def _pair_with(expected: Outputs, position: int, array: np.ndarray) -> Pair:
     return _find_nearest(expected, [position], array) or Pair(position, math.inf)
 
 
-def _find_main(side: Outputs) -> int:
+def find_main(side: Outputs) -> int:
     """The first output that is no scalar, as a loss is."""
     return next((at for at, (_, array) in enumerate(side) if array.size > 1), 0)
 

@@ -1,5 +1,6 @@
 """`to_flax`, `from_flax` and `convert`."""
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping
@@ -14,7 +15,7 @@ from jax_ema._convert.models import Model
 from jax_ema._convert.plan import Plan
 from jax_ema._convert.rules import Rule
 from jax_ema._core import paths, placement
-from jax_ema._errors import CheckpointError, listing, warn
+from jax_ema._errors import ArgumentError, CheckpointError, listing, warn
 from jax_ema._weights import folds
 from jax_ema._weights.tensors import Tensor, as_tensor, cast, cast_lazily
 from jax_ema._weights.weights import Framework, Origin, Weights, as_weights
@@ -62,8 +63,9 @@ def from_flax(
 
     Args:
         tree: The model.
-        like: The PyTorch model's state dict. It lends its names, order and dtypes, and any entries
-            that Flax has no place for.
+        like: The PyTorch model's state dict. It lends its names, order and dtypes. Of its values,
+            it lends only the buffers that Flax has no place for, a LoRA's base, and what the rules
+            leave out with `ignore` or `within`.
         rules: The same list as for `to_flax`.
 
     Returns:
@@ -78,10 +80,19 @@ def from_flax(
         arrays = _load_all(transfer.to_state_dict(plan))
         return {k: arrays[k] for k in (*_block_by_block(plan), *arrays) if k in arrays}
     own = as_weights(like)
-    plan, torch = fitting.fit(model, rules, own, unused_allowed=True)
+    plan, torch = fitting.fit(model, rules, own, is_export=True)
     plan = dataclasses.replace(plan, steps=[step for step in plan.steps if step.unit.leaves])
     arrays = _as_in(torch, _load_all(transfer.to_state_dict(plan)), plan)
-    return dict(zip(own, arrays.values(), strict=True))
+    return _keep_mark(like, dict(zip(own, arrays.values(), strict=True)))
+
+
+def _keep_mark(like: Mapping[str, Any], arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """`state_dict()` notes its layers' versions on its result, which also vouches for the order."""
+    if not hasattr(like, "_metadata"):
+        return arrays
+    marked = collections.OrderedDict(arrays)
+    vars(marked)["_metadata"] = like._metadata
+    return marked
 
 
 def _plan_export(model: Model, rules: Iterable[Rule]) -> Plan:
@@ -153,16 +164,17 @@ def convert(
     """
     weights = as_weights(weights)
     if to not in ("jax", "pytorch"):
-        raise ValueError(f'to must be "jax" or "pytorch", not {to!r}.')
+        raise ArgumentError(f'to must be "jax" or "pytorch", not {to!r}.')
     if weights.framework == to:
-        raise ValueError(
+        raise ArgumentError(
             f"These weights have {to}'s names and axes already. On the command line, --model "
             "converts PyTorch weights to an Orbax folder, or Flax weights to a PyTorch file."
         )
     facts: dict[str, Any] = {"count": weights.count, "settings": weights.settings, "ordered": False}
     if to == "pytorch":
         plan = _plan_export(fill(models.survey(model), weights), rules)
-        return Weights(transfer.to_state_dict(plan), weights.role, to, **facts)
+        origin = Origin(find_step=weights._origin.find_step)
+        return Weights(transfer.to_state_dict(plan), weights.role, to, **facts, _origin=origin)
     return dataclasses.replace(_convert_to_jax(weights, models.survey(model), rules), **facts)
 
 
@@ -183,4 +195,6 @@ def _convert_to_jax(weights: Weights, flax: Model, rules: Iterable[Rule]) -> Wei
             dict.fromkeys(functions) | {k: values[labels[k]] for k in flax.values()}
         )
 
-    return Weights(tensors, weights.role, "jax", _origin=Origin(nest=nest))
+    return Weights(
+        tensors, weights.role, "jax", _origin=Origin(nest=nest, find_step=weights._origin.find_step)
+    )

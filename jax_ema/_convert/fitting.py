@@ -1,15 +1,15 @@
 """Makes a plan fit a state dict, or says why it does not."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from jax_ema._convert import plan as plans
 from jax_ema._convert.mismatches import Mismatch
 from jax_ema._convert.models import Model
 from jax_ema._convert.plan import Plan
 from jax_ema._convert.rules import Lora, Rule, Within, of_type
-from jax_ema._errors import CheckpointError, listing, warn
-from jax_ema._weights import adapters, wrappers
+from jax_ema._errors import CheckpointError, describe, listing, warn
+from jax_ema._weights import adapters, order, wrappers
 from jax_ema._weights.tensors import Tensor
 from jax_ema._weights.weights import Weights
 
@@ -26,9 +26,12 @@ _LORA = "For nnx.LoRA, add the rule lora(scale), where the scale is PEFT's lora_
 
 
 def fit(
-    model: Model, rules: Iterable[Rule], weights: Weights, unused_allowed: bool = False
+    model: Model, rules: Iterable[Rule], weights: Weights, is_export: bool = False
 ) -> tuple[Plan, Mapping[str, Tensor]]:
-    """The plan for the names as they are or, failing that, without their wrappers."""
+    """The plan for the names as they are or, failing that, without their wrappers.
+
+    In an export, the state dict may have buffers and a LoRA's base that the model lacks.
+    """
     given: list[Rule] = [rules] if isinstance(rules, Rule) else list(rules)
     is_lora = _has_lora(model) and adapters.is_adapter(weights.tensors)
     if is_lora and weights.adapter and not of_type(given, Lora):
@@ -37,10 +40,44 @@ def fit(
     if is_lora and of_type(given, Lora):
         plan = _leave_base(plan, torch)
     mismatch = Mismatch.of(plan, torch)
-    if mismatch.missing or mismatch.reshaped or (mismatch.unused and not unused_allowed):
+    if mismatch.missing or mismatch.reshaped or (mismatch.unused and not is_export):
         raise _explain(mismatch, plan, given, is_lora)
+    if is_export and not (is_lora and _lacks_base(plan)):
+        _require_parameters(plan, torch, weights)
     warn_of_idle_rules(plan)
     return plan, torch
+
+
+def _lacks_base(plan: Plan) -> bool:
+    """Whether the model has an adapter's factors without the weights that they change."""
+    return not _has_base_weights(plan.shapes)
+
+
+def _require_parameters(plan: Plan, torch: Mapping[str, Tensor], weights: Weights) -> None:
+    """An export must not fill in a parameter from the state dict that gives it its names."""
+    stored_names = dict(zip(torch, weights, strict=True))
+    exported = {tensor.identity for name, tensor in torch.items() if name not in plan.unused}
+    lacking = [
+        f"{name} {describe(plan.unused[name])}"
+        for name in order.possible_parameters(plan.unused)
+        if plan.unused[name].identity not in exported
+        and not _is_buffer(stored_names[name], weights)
+    ]
+    if lacking:
+        raise CheckpointError(
+            "The Flax model lacks weights that like has, so the result would mix two models. Add "
+            "them to the Flax model. If they are buffers, or are to keep like's values, pass "
+            f"rules=[pytorch.ignore(name), ...].{listing('only in like', lacking)}"
+        )
+
+
+def _is_buffer(name: str, weights: Weights) -> bool:
+    if weights.buffers is not None:
+        return name in weights.buffers
+    is_causal_mask = name.endswith(".bias") and len(weights.tensors[name].shape) == 4  # GPT-2's.
+    return name not in (weights.parameters or ()) and (
+        is_causal_mask or order.sounds_like_buffer(name)
+    )
 
 
 def _has_lora(model: Model) -> bool:
@@ -101,6 +138,6 @@ def _leave_base(plan: Plan, torch: Mapping[str, Tensor]) -> Plan:
     return dataclasses.replace(plan, steps=steps, shapes=shapes)
 
 
-def _has_base_weights(torch: Mapping[str, Tensor]) -> bool:
+def _has_base_weights(torch: Collection[str]) -> bool:
     adapted = {name.partition("lora_A.")[0] for name in torch if "lora_A." in name}
     return any(at + leaf in torch for at in adapted for leaf in ("weight", "base_layer.weight"))

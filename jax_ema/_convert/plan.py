@@ -10,7 +10,7 @@ from jax_ema._convert.models import Model
 from jax_ema._convert.slots import Slot, Step
 from jax_ema._convert.torch_names import NameLookup, Namer
 from jax_ema._convert.units import Divider, Unit
-from jax_ema._errors import CheckpointError
+from jax_ema._errors import CheckpointError, listing
 from jax_ema._weights import folds
 from jax_ema._weights.tensors import Shape, Tensor, Tensors
 
@@ -29,7 +29,7 @@ class Plan:
         unused: The state dict's tensors that no step reads and no rule leaves out.
         zeros: The names that PyTorch lacks, and whether an export may drop a value there.
         orders: The rules that reorder each tensor.
-        idle: The rules that match nothing, as they were written.
+        idle: The renames and ignores that match nothing, as they were written.
     """
 
     steps: list[Step]
@@ -76,11 +76,11 @@ def make(model: Model, given: Iterable[Any], torch: Mapping[str, Tensor] | None)
     steps = slots.pack(steps)
 
     wanted = {slot.name: slot.whole for step in steps for slot in step.slots}
-    zeros, orders, unmatched = _apply_tensor_rules(given, wanted, known)
+    zeros, orders = _apply_tensor_rules(given, wanted, known)
     shapes = {k: _as_stored(shape, known.get(k)) for k, shape in wanted.items() if k not in zeros}
     ties, norms = _tied_pairs(given, stored or shapes, prefix), folds.weight_norms(stored)
     unused = _list_unused(stored, _list_used(shapes, ties, norms) | ignored, prefix)
-    return Plan(steps, shapes, ties, norms, unused, zeros, orders, idle + unmatched)
+    return Plan(steps, shapes, ties, norms, unused, zeros, orders, idle)
 
 
 def _list_steps(
@@ -96,22 +96,30 @@ def _list_steps(
 
 def _apply_tensor_rules(
     given: list[rules.Rule], wanted: Collection[str], known: Tensors
-) -> tuple[dict[str, bool], dict[str, list[rules.Reorder]], list[str]]:
-    """The plan's `zeros` and `orders`, and the rules for those that match nothing."""
+) -> tuple[dict[str, bool], dict[str, list[rules.Reorder]]]:
+    """The plan's `zeros` and `orders`."""
     zeros: dict[str, bool] = {}
-    orders, idle = collections.defaultdict(list), []
+    orders = collections.defaultdict(list)
     for rule in given:
         if not isinstance(rule, rules.Zeros | rules.Reorder):
             continue
         names = patterns.select(rule.pattern, wanted)
         if not names:
-            idle.append(f"{type(rule).__name__.lower()}({rule.pattern!r})")
-        elif isinstance(rule, rules.Zeros):
+            raise _refuse_idle(f"{type(rule).__name__.lower()}({rule.pattern!r})", wanted)
+        if isinstance(rule, rules.Zeros):
             zeros |= dict.fromkeys(names - known.keys(), rule.drop)
         else:
             for name in names:
                 orders[name].append(rule)
-    return zeros, dict(orders), idle
+    return zeros, dict(orders)
+
+
+def _refuse_idle(rule: str, names: Iterable[str]) -> CheckpointError:
+    """Without a rule that moves values, every name and shape may fit and the weights be wrong."""
+    return CheckpointError(
+        f"The rule {rule} matches nothing. Correct or remove it."
+        + listing("the names", dict.fromkeys(map(patterns.without_numbers, names)))
+    )
 
 
 def _list_used(read: Iterable[str], ties: Ties, norms: dict[str, tuple[str, str]]) -> set[str]:
@@ -139,8 +147,12 @@ def _find_idle_renames(namer: Namer, steps: list[Step], model: Model) -> list[st
     """A rule that another overrules is not idle: it is spelled rightly."""
     used = {rule for step in steps for slot in step.slots for rule in slot.origin.rules}
     places = [".".join(place) for place in model.leaves]
-    idle = (r for r in namer.renames if r.flax and r not in used)
-    return [f"{r.torch!r} as {r.flax!r}" for r in idle if not patterns.select(r.flax, places)]
+    unused = (r for r in namer.renames if r.flax and r not in used)
+    idle = {f"{r.torch!r} as {r.flax!r}": r for r in unused if not patterns.select(r.flax, places)}
+    for text, rule in idle.items():
+        if rule.packing is not None or rule.axis is not None:
+            raise _refuse_idle(f"for {text}", places)
+    return list(idle)
 
 
 def _refuse_ambiguous_rules(steps: list[Step]) -> None:

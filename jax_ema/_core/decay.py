@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ema._errors import ArgumentError
+
 Decay = float | jax.Array | Callable[[Any], Any]
 DEFAULT_NAME = "ema"
 BAD_DECAY = "a decay above 1, or NaN, which would freeze the average"
@@ -73,7 +75,7 @@ def rates64(schedule: Schedule, counts: np.ndarray) -> np.ndarray:
     with np.errstate(divide="ignore"):
         rates = np.broadcast_to(np.asarray(schedule._formula(np, counts), np.float64), counts.shape)
     if np.isnan(rates).any():
-        raise ValueError(f"At count {counts[np.isnan(rates)][0]}, {schedule} gives {BAD_DECAY}.")
+        raise ArgumentError(f"At count {counts[np.isnan(rates)][0]}, {schedule} gives {BAD_DECAY}.")
     return rates
 
 
@@ -90,7 +92,7 @@ def check_ends(schedule: Schedule) -> None:
     first, late, later = map(float, decays)
     for verb, decay in {"starts": first, "ends": late if late == later < math.inf else 1}.items():
         if not decay <= _HIGHEST_DECAY:
-            raise ValueError(f"The schedule {verb} at {decay:.6g}: {BAD_DECAY}. Correct it.")
+            raise ArgumentError(f"The schedule {verb} at {decay:.6g}: {BAD_DECAY}. Correct it.")
 
 
 def is_traced(value: Any) -> bool:
@@ -131,7 +133,7 @@ def as_schedule(decay: Decay) -> Schedule:
 def by_name(decay: Decay | Mapping[str, Decay]) -> dict[str, Schedule]:
     decays = decay if isinstance(decay, Mapping) else {DEFAULT_NAME: decay}
     if not decays or not all(isinstance(name, str) and name for name in decays):
-        raise ValueError(
+        raise ArgumentError(
             f"A dict of decays needs at least one entry and strings for names, not {decay!r}."
         )
     return {name: as_schedule(value) for name, value in decays.items()}
@@ -159,7 +161,7 @@ def _to_rate(decay: Any) -> jax.Array:
 
 def _require_precision(decay: jax.Array) -> None:
     if decay.dtype.itemsize < 4:
-        raise ValueError(
+        raise ArgumentError(
             f"The decay arrived as {decay.dtype}, which is too coarse: bfloat16 turns 0.999 into "
             "1. Use float32; with optax.inject_hyperparams, pass hyperparam_dtype=jnp.float32."
         )
@@ -175,7 +177,7 @@ def number(name: str, value: Any, low: float = 0, high: Any = math.inf) -> Any:
     dtype, value = getattr(value, "dtype", None), _scalar(value)
     is_narrow = isinstance(value, float) and getattr(dtype, "itemsize", 4) < 4
     if is_narrow and value == high == 1:
-        raise ValueError(
+        raise ArgumentError(
             f"{name} arrived as {dtype}, which rounds it to 1, so the average would never move. "
             "Pass a Python float."
         )
@@ -183,7 +185,7 @@ def number(name: str, value: Any, low: float = 0, high: Any = math.inf) -> Any:
         raise TypeError(f"{name} must be a number, not {value!r}.")
     if not low <= float(value) <= high or math.isinf(value):
         bounds = f"at least {low} and finite" if high == math.inf else f"in [{low}, {high}]"
-        raise ValueError(f"{name} must be {bounds}, not {value!r}.")
+        raise ArgumentError(f"{name} must be {bounds}, not {value!r}.")
     return float(value)
 
 
@@ -200,7 +202,7 @@ def positive(name: str, value: Any) -> Any:
     if is_traced(checked):
         return jnp.where(checked > 0, checked, jnp.nan)
     if checked <= 0:
-        raise ValueError(f"{name} must be above 0, not {value!r}.")
+        raise ArgumentError(f"{name} must be above 0, not {value!r}.")
     return checked
 
 
@@ -215,7 +217,7 @@ def whole(name: str, value: Any, low: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, not {value!r}.")
     if not low <= int(value) < 2**31:
-        raise ValueError(f"{name} must be at least {low} and below 2**31, not {value!r}.")
+        raise ArgumentError(f"{name} must be at least {low} and below 2**31, not {value!r}.")
     return int(value)
 
 

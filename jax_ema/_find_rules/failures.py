@@ -3,6 +3,7 @@
 import math
 
 from jax_ema._compare.comparison import Comparison
+from jax_ema._convert import mismatches
 from jax_ema._errors import CheckpointError, listing
 from jax_ema._find_rules.printed_rules import Rules
 
@@ -20,6 +21,8 @@ _OTHER_WEIGHTS = (
 
 
 def explain_mismatch(result: Comparison, found: Rules, has_other_weights: bool) -> CheckpointError:
+    if result._is_open:
+        return CheckpointError(f"{result}\n{_show(found)}")
     verdict = _DIFFERS if result._is_proved else _OTHER_WEIGHTS if has_other_weights else _GAVE_UP
     lines = [verdict, str(result)]
     if result.error < _SMALL:
@@ -33,6 +36,15 @@ def explain_lack_of_words(found: Rules, error: CheckpointError | None) -> Checkp
         "The port is right, but the search gave up on writing all of its rules. Write the others, "
         "with a Link if need be, and pass them as rules=."
         + (listing("no rule was found for", found.unwritten) or f"\n{error}")
+        + f"\n{_show(found)}"
+    )
+
+
+def explain_unreached(found: Rules) -> CheckpointError:
+    return CheckpointError(
+        "The inputs never reach some of the port's weights, which would keep their random start. "
+        "Pass inputs or a forward= that do, or rules= with a rename or an ignore for each."
+        + listing("leaves", mismatches.shorten(found.unreached))
         + f"\n{_show(found)}"
     )
 

@@ -16,7 +16,6 @@ from jax_ema._convert import (
     kind_detection,
     linen_tracing,
     loading,
-    mismatches,
     models,
     transfer,
 )
@@ -24,7 +23,7 @@ from jax_ema._convert.models import Model
 from jax_ema._convert.rules import Lora, Rule, kind, lora, of_type
 from jax_ema._core import placement
 from jax_ema._core.paths import Path
-from jax_ema._errors import CheckpointError, listing, warn
+from jax_ema._errors import CheckpointError
 from jax_ema._find_rules import (
     failures,
     printed_rules,
@@ -49,7 +48,7 @@ def find_rules(
     """Finds the rules for `to_flax`, `from_flax` and `resume`. Neither model changes.
 
     The search goes back at most 400 times at one place, and 2,000 in all. Weights that the inputs
-    never reach get an `ignore` rule that says so.
+    never reach pair up by name. Those that only PyTorch has get an `ignore` rule that says so.
 
     Args:
         torch_model: The PyTorch module.
@@ -65,8 +64,8 @@ def find_rules(
         Rules under which `compare` passes, your own first. Print them, to paste into your code.
 
     Raises:
-        CheckpointError: The port differs, or the search gave up. The message says which, and has
-            the closest rules.
+        CheckpointError: The port differs, the search gave up, or the inputs never reach a layer of
+            the port. The message says which, and has the closest rules.
     """
     torch_model = torch_watching.unwrap(torch_model)
     ours = port_tracing.as_inputs(inputs if flax_inputs is None else flax_inputs)
@@ -90,7 +89,8 @@ def find_rules(
     for weights, theirs in ((None, inputs), (probes, wide)):
         state = torch_uses.read_state(torch_model, weights or {})
         _verify(found, state, functools.partial(compare, weights, theirs), bool(weights))
-    _warn_of_unreached(given.model, found.rules)
+    if found.rules.unreached:
+        raise failures.explain_unreached(found.rules)
     return found.rules
 
 
@@ -104,22 +104,15 @@ def _verify(
     except CheckpointError as caught:
         error = caught
     else:
-        if result := compare(port):
+        result = compare(port)
+        # The model's own weights may give constant outputs. The probes then have to prove the port.
+        if result.ok or (result._is_open and not are_probes):
             return
     if result is None or found.rules.unwritten:
         result = compare(found.load_choices(state))
         if result.ok:
             raise failures.explain_lack_of_words(found.rules, error)
     raise failures.explain_mismatch(result, found.rules, are_probes)
-
-
-def _warn_of_unreached(model: Model, found: Rules) -> None:
-    own = {".".join(place) for place in model.leaves}
-    if empty := [name for name in found.unreached if name in own]:
-        warn(
-            "The inputs never reach these leaves, so the rules leave them out. Pass inputs that "
-            f"do, or replace the ignore rules.{listing('leaves', mismatches.shorten(empty))}"
-        )
 
 
 def _load(model: Model, found: Rules, state: Mapping[str, Any]) -> Any:

@@ -37,7 +37,7 @@ class Rules(list[Rule]):
     """A list of rules that prints as source.
 
     Attributes:
-        unreached: The weights that no input met.
+        unreached: The port's weights that no input met, and that no rule gives a value.
         unwritten: What the search found, and no rule says.
     """
 

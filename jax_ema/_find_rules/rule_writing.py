@@ -16,7 +16,7 @@ from jax_ema._find_rules.given_rules import Given
 from jax_ema._find_rules.packings import Choice
 from jax_ema._find_rules.printed_rules import Line, Rules
 from jax_ema._find_rules.sites import Site
-from jax_ema._weights import ties
+from jax_ema._weights import dtypes, order, ties
 from jax_ema._weights.tensors import Tensor
 
 Made = Mapping[Site, Choice]
@@ -44,14 +44,40 @@ def write_rules(
     found = list(map(printed_rules.quote, given.rules))
     found += [line for line in own if line.rule not in given.rules]
     everything, spare_leaves = [*places, *state], _explain_spare_leaves(made, units)
+    unreached = set(spare_leaves.pop(_UNREACHED))
     found += _write_ignores(spare_leaves, everything)
+    unreached -= _list_paired_by_name(given.model, found, state, set(names))
+    lost = [unit for unit in units if unit.leaves and unit.places[0] in unreached]
+    found += _write_ignores({_UNREACHED: [unit.places[0] for unit in lost]}, everything)
     unused = _list_unused(given.model, found, state)
     spare_tensors = {
         _UNREACHED: [name for name in unused if name not in chooser.uses],
         "The port has no counterpart.": [n for n in unused if n in chooser.uses and n not in names],
     }
     found += _write_ignores(spare_tensors, everything)
-    return Rules(found, spare_leaves[_UNREACHED] + spare_tensors[_UNREACHED], unwritten)
+    return Rules(found, [unit.places[0] for unit in lost if _may_be_weight(unit)], unwritten)
+
+
+def _list_paired_by_name(
+    model: Model, found: list[Line], state: Mapping[str, Tensor], taken: set[str]
+) -> set[str]:
+    """The leaves for which the rules name tensors of the right shape that no other leaf has."""
+    try:
+        plan = plans.make(model, [line.rule for line in found], state)
+    except CheckpointError:
+        return set()
+
+    def is_free(name: str) -> bool:
+        return name in state and name not in taken and state[name].shape == plan.shapes[name]
+
+    steps = (step for step in plan.steps if step.unit.leaves)
+    return {s.unit.places[0] for s in steps if all(is_free(slot.name) for slot in s.slots)}
+
+
+def _may_be_weight(unit: Unit) -> bool:
+    """A cache or a counter is right as the port makes it."""
+    is_float = dtypes.is_inexact(unit.leaves[0].value.dtype)
+    return is_float and not order.sounds_like_buffer(unit.places[0])
 
 
 def _list_unused(model: Model, found: list[Line], state: Mapping[str, Tensor]) -> list[str]:
@@ -75,8 +101,8 @@ def _write_reorders(made: Made, names: list[str]) -> Iterator[Line]:
     by_order = collections.defaultdict(list)
     for choice in made.values():
         for name, orders in zip(choice.names, choice.orders, strict=False):
-            for order in orders:
-                by_order[order.formula, order.axis].append(name)
+            for rule in orders:
+                by_order[rule.formula, rule.axis].append(name)
     for (formula, axis), own in by_order.items():
         for pattern in printed_rules.cover(own, names, whole=False):
             yield printed_rules.write(

@@ -25,6 +25,7 @@ class Contents:
         components: For a pipeline, each component's class.
         step: The step that the folder's name gives.
         replicas: The length of the device axis that `pmap` left on every leaf, if it did.
+        dropped_replicas: Whether there was such an axis, and `root` no longer has it.
         warnings: What to tell whoever takes any weights from it.
     """
 
@@ -41,6 +42,7 @@ class Contents:
     components: dict[str, str] = dataclasses.field(default_factory=dict)
     step: int | None = None
     replicas: int | None = None
+    dropped_replicas: bool = False
     warnings: tuple[str, ...] = ()
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -74,15 +75,14 @@ def _open_model_file(path: Path) -> Contents:
     contents = open_file(path, may_be_index=True)
     if shards.is_one_rank(contents):
         return shards.read_ranks(path.parent, open_file)
+    if (shard := shards.NUMBERED.fullmatch(path.name)) and int(shard["total"]) > 1:
+        contents = shards.read_all_of(path, open_file)
     for dropped, kept in contents.header.items():
         if kept in contents.root and dropped != "format":
             contents.root.setdefault(dropped, contents.root[kept])
     is_diffusers = path.name.startswith("diffusion_pytorch_model")
     if is_diffusers and (config := addresses.find_sibling(path, "config.json")):
         contents.root[config.name] = json_files.read_object(config)  # EMAModel's settings.
-    if (shard := shards.NUMBERED.fullmatch(path.name)) and int(shard["total"]) > 1:
-        warning = "it is one shard of a model. Pass its index for the whole."
-        return dataclasses.replace(contents, warnings=(warning,))
     return contents
 
 
@@ -130,7 +130,7 @@ def _refuse_other_file(head: bytes, path: Path) -> None:
 
 
 def _is_index(head: bytes, path: Path) -> bool:
-    is_json = head.translate(None, b"\0\xef\xbb\xbf\xfe\xff").lstrip()[:1] == b"{"
+    is_json = head.decode(json.detect_encoding(head), "ignore").lstrip().startswith("{")
     return is_json or path.name.endswith(INDEX_SUFFIX)
 
 

@@ -21,6 +21,7 @@ INDEX_SUFFIX = ".index.json"
 NUMBERED = re.compile(
     r"(?P<stem>.+?)(?P<before>\.(fp|bf)\d+)?-\d{5}-of-(?P<total>\d{5})(?P<after>\.(fp|bf)\d+)?(?P<suffix>\.\w+)"
 )
+_NUMBERS = re.compile(r"-\d{5}-of-(\d{5})")
 RANK_FILE = re.compile(r"shard-(\d+)-.*-of-\d+\.safetensors")
 _CORNERS = "DCP_SHARDING_INFO"
 _MAY_LACK_A_RANK = (
@@ -39,11 +40,35 @@ def name_index(name: str) -> str | None:
 
 def find_index(name: str, names: Collection[str]) -> str | None:
     """Among a folder's names, the index of a numbered shard."""
+    return next((index for index in _list_index_names(name) if index in names), None)
+
+
+def _list_index_names(name: str) -> list[str]:
     if (usual := name_index(name)) is None:
-        return None
+        return []
     older = re.sub(r"\.index(\.\w+)\.json", r"\1.index.json", usual)
-    ours = re.sub(r"-\d{5}-of-\d{5}", "", name) + INDEX_SUFFIX
-    return next((index for index in (usual, older, ours) if index in names), None)
+    return list(dict.fromkeys((usual, older, _NUMBERS.sub("", name) + INDEX_SUFFIX)))
+
+
+def read_all_of(shard: Path, open_file: Opener) -> Contents:
+    """The model of which a numbered shard is a part: by its index, or else by the numbers."""
+    for name in _list_index_names(shard.name):
+        if index := addresses.find_sibling(shard, name):
+            return read_index(index, open_file)
+    total = int(_NUMBERS.findall(shard.name)[-1])
+    parts = []
+    for number in range(1, total + 1):
+        name = _NUMBERS.sub(f"-{number:05}-of-{total:05}", shard.name)
+        if (file := addresses.find_sibling(shard, name)) is None:
+            raise CheckpointError(
+                f"{shard} is one shard of a model, and {name} is missing. Download that too."
+            )
+        parts.append(open_file(file))
+    _require_one_save(shard, {}, {part.path.name: part for part in parts})
+    root = functools.reduce(_merge, (part.root for part in parts))
+    return dataclasses.replace(
+        parts[0], root=root, path=shard, format=f"sharded {parts[0].format}", unordered=NO_ORDER
+    )
 
 
 def list_oddly_named(children: list[Path]) -> set[str]:

@@ -8,10 +8,11 @@ from typing import Any
 from jax_ema._errors import CheckpointError, listing, warn
 from jax_ema._index.index import Index
 from jax_ema._index.locations import join, last, parent
-from jax_ema._weights import dtypes, wrappers
-from jax_ema._weights.tensors import Tensor, Tensors, Unreadable
+from jax_ema._weights import dtypes, folds, fragments, order, wrappers
+from jax_ema._weights.tensors import Opaque, Tensor, Tensors, Unreadable
 
 _FLAT_PARAMETERS = ("_flat_param", "flat_param_0")
+_FLAT_WEIGHTS_SOUGHT = 4  # The first may be a norm's.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -99,6 +100,15 @@ class Candidate:
             return set(self.bare)
         return {wrappers.skeleton(k) for k, value in self.entries.items() if value is not None}
 
+    def bare_as_in(self, other: "Candidate") -> Tensors:
+        """`bare`, with spectral norm folded in where the other has it so, as some averages do."""
+        if self.index.by_leaf.keys().isdisjoint(folds.SPECTRAL_LEAVES):
+            return self.bare
+        return folds.fold_as_in(other.bare, self.bare)
+
+    def has_all_names(self, other: "Candidate") -> bool:
+        return other.skeletons <= self.skeletons.union(self.bare_as_in(other))
+
     @functools.cached_property
     def full_names(self) -> frozenset[str]:
         """The names of its leaves in the whole checkpoint."""
@@ -126,6 +136,8 @@ class Candidate:
         for name, value in self.entries.items():
             if isinstance(value, Unreadable):
                 problems.append(f"{name}: {value.reason}")
+            elif isinstance(value, Opaque) and _is_unread_weight(name, value):
+                problems.append(f"{name}: an object of the unknown class {value.kind}")
             elif not isinstance(value, Tensor):
                 others.append(name)
             elif "flat_param" in name and last(name) in _FLAT_PARAMETERS:
@@ -135,11 +147,23 @@ class Candidate:
                 f"it has weights at {self} that cannot be read. Save them as whole, dense, "
                 f"unquantised tensors.{listing('names', problems)}"
             )
+        if not self.index.is_jax and not self.index.contents.metadata:
+            fragments.require_none(self.tensors, self._find_whole_shapes())
         if extra := [name for name in others if "_extra_state" in name]:
             warn(
                 f"{self.index.path}: state that is no tensor is left out.{listing('names', extra)}"
             )
         return self._spell_tensors() if self.index.whole.spellings else self.tensors
+
+    def _find_whole_shapes(self) -> Tensors:
+        """For its first few flat weights, a matrix of the same name elsewhere in the checkpoint."""
+        whole, found = self.index.whole, {}
+        for name in fragments.list_flat_weights(self.tensors)[:_FLAT_WEIGHTS_SOUGHT]:
+            ending = "." + wrappers.skeleton(name)
+            for other in whole.by_leaf.get("weight", ()):
+                if len(whole.entries[other].shape) > 1 and other.endswith(ending):
+                    found[name] = whole.entries[other]
+        return found
 
     def _spell_tensors(self) -> Tensors:
         spelled = {}
@@ -157,3 +181,9 @@ class Candidate:
 def is_weight(entry: object) -> bool:
     """Beside a state dict, a scalar is a counter and an integer tensor is a generator's state."""
     return isinstance(entry, Tensor) and bool(entry.shape) and dtypes.is_inexact(entry.dtype)
+
+
+def _is_unread_weight(name: str, value: Opaque) -> bool:
+    """A module's extra state is its own business, and no weight."""
+    is_suspect = value.may_be_weights or order.sounds_like_parameter(name)
+    return is_suspect and "_extra_state" not in name

@@ -79,12 +79,11 @@ class Bookkeeping:
 
 @dataclasses.dataclass(frozen=True)
 class Aside:
-    """Further tensors that a claim explains. `is_older_trained` ones may stand in for those."""
+    """Further tensors that a claim explains."""
 
     candidate: Candidate
     role: PartRole
     reason: str
-    is_older_trained: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -94,12 +93,14 @@ class Piece:
     Attributes:
         average: Its tensors.
         is_new: The link has yet to be called, so they only hold the place of the trained weights.
+        is_set: It was given a value, and so is an average even with a count of 0.
         networks: The one that it has averaged, or all that it may have, if nothing says which.
         others: The networks of the same shape that it has not.
     """
 
     average: Candidate
     is_new: bool = False
+    is_set: bool = False
     networks: tuple[Candidate, ...] = ()
     others: tuple[Candidate, ...] = ()
 
@@ -125,7 +126,7 @@ class Claim:
         asides: The other tensors that belong to it.
         warnings: What to tell whoever takes the average.
         refusal: Why the file cannot be read, unless something else settles it.
-        gap: What the file lacks to give the average. Its usual weights come with this warning.
+        gap: What the file lacks to give the average. `weights()` then gives its usual weights.
         fault: Why the average is wrong, though whole. It is listed, and refused when it is taken.
         pieces: For states of this package, what each holds, the largest first.
     """

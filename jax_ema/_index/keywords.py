@@ -15,6 +15,7 @@ COUNTERS = (
 )
 DECAYS = ("decay", "beta", "momentum", "ema_decay", "decay_rate", "ema_rate")
 BOOKKEEPING = (*COUNTERS, *DECAYS, "initted")
+ARGUMENTS = ("args", "config", "cfg", "hparams", "hyper_parameters")  # A script's settings.
 
 SPELLED_OUT = "ExponentialMovingAverage"  # TensorFlow puts it after each weight's name.
 # "ema" as a word of its own, in snake case or camel case.

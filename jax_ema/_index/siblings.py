@@ -2,8 +2,11 @@
 
 from jax_ema._errors import CheckpointError
 from jax_ema._formats import folder_format, opening
+from jax_ema._index import keywords
 from jax_ema._index.index import Index
 from jax_ema._storage import addresses
+
+_MOST_LISTED = 8
 
 
 def open_sibling(index: Index, name: str, must_open: bool = True) -> Index | None:
@@ -34,3 +37,8 @@ def list_weight_files(index: Index) -> list[str]:
     except OSError:  # A folder may let us read a file and not list its neighbours.
         return []
     return [n for n in names if n != index.path.name and folder_format.WEIGHT_FILE.fullmatch(n)]
+
+
+def list_averages(index: Index) -> list[str]:
+    """The first few siblings of a file that are named as an average."""
+    return list(filter(keywords.says_ema, list_weight_files(index)))[:_MOST_LISTED]

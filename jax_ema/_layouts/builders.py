@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jax_ema._errors import CheckpointError, warn
+from jax_ema._errors import ArgumentError, CheckpointError
 from jax_ema._layouts import parameter_lists, torch_finders
+from jax_ema._optimizers import chain_source
 from jax_ema._weights.tensors import Tensor, Tensors, as_tensor
 from jax_ema._weights.weights import Weights
 
@@ -26,20 +27,16 @@ class Export:
     listed: list[str] | None
 
     def counter(self) -> int:
-        if self.count is None:
-            warn(
-                f"The {self.layout} layout stores a count, and none was given. With 0, the next "
-                "update in PyTorch may overwrite the average. Pass count= to go on training."
-            )
-        return self.count or 0
+        assert self.count is not None  # The table says which layouts need one.
+        return self.count
 
     def decay(self) -> float:
-        if "decay" not in self.settings:
-            warn(
-                f"The {self.layout} layout stores a decay that replaces the loader's. Writing "
-                '0.9999; pass settings={"decay": ...} (--decay) for another.'
+        if (decay := chain_source.AverageRule.of(None, self.settings).decay) is None:
+            raise CheckpointError(
+                f"The {self.layout} layout stores a decay that replaces the loader's, and none is "
+                """known. Pass settings={"decay": ...} (convert's --decay)."""
             )
-        return float(self.settings.get("decay", 0.9999))
+        return float(decay)
 
     def parameter_list(self) -> list[Tensor]:
         return [self.ema[name] for name in self.listed or ()]
@@ -58,7 +55,7 @@ def _scalars(**values: np.generic) -> Tensors:
 
 def plain(export: Export) -> Any:
     if export.online is not None:
-        raise ValueError(
+        raise ArgumentError(
             'The "plain" layout holds one set of weights. Omit online=, or choose a layout for '
             'both, such as "dit".'
         )

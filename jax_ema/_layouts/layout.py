@@ -39,6 +39,7 @@ class Layout:
 
     Writing:
         build: What the project's own loader expects to find in a file.
+        needs_count: Its loader takes a count of 0 to mean that the average has yet to begin.
         lists: For a layout that loses the average's names, chooses them from the two copies.
         sole_key: Where it puts weights that are no average, if it can hold those.
         holds: How many copies one write takes: the average with its trained weights, one set of
@@ -59,6 +60,7 @@ class Layout:
     counts: Literal["steps", "strides", "calls"] = "calls"
 
     build: Callable[[Export], Any] | None = None
+    needs_count: bool = False
     lists: Callable[[Weights, Weights | None], list[str]] | None = None
     sole_key: str | None = None
     holds: Literal["both", "one", "components"] = "both"

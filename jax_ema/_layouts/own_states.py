@@ -46,12 +46,13 @@ def _read_states(index: Index, parts: dict[str, Candidate], name: str, title: st
     if snapshot := index.contents.metadata.get("snapshot"):
         return Claim(copies, first.location, Bookkeeping(snapshot.get("count")), name=title)
     fault = next(filter(None, (_explain_position(index, state) for state in states)), None)
-    bookkeeping, warnings, new = Bookkeeping(), [], set()
+    warnings = []
     try:
         bookkeeping = _read_bookkeeping(index, states[0], name)
         fault = fault or next(filter(None, (_explain_decay(index, s, name) for s in states)), None)
-        new = {state for state in states if _is_new(index, state, name)}
+        pieces = tuple(_read_piece(index, state, name, parts[state]) for state in states)
     except CheckpointError as error:  # The average itself may still be whole.
+        bookkeeping, pieces = Bookkeeping(), tuple(Piece(parts[state]) for state in states)
         warnings.append(f"the average's count cannot be read. {error}")
     return Claim(
         copies,
@@ -60,15 +61,15 @@ def _read_states(index: Index, parts: dict[str, Candidate], name: str, title: st
         name=title,
         warnings=tuple(warnings),
         fault=fault,
-        pieces=tuple(Piece(parts[state], state in new) for state in states),
+        pieces=pieces,
     )
 
 
-def _is_new(index: Index, state: str, name: str) -> bool:
+def _read_piece(index: Index, state: str, name: str, average: Candidate) -> Piece:
     if index.count(state, "count"):
-        return False
+        return Piece(average)
     filled, mark = (index.value(state, field, name) for field in ("filled", "filled_residual"))
-    return bool(filled == 0 and mark == _NEW_MARK)
+    return Piece(average, is_new=filled == 0 and mark == _NEW_MARK, is_set=bool(filled))
 
 
 def _explain_decay(index: Index, state: str, name: str) -> str | None:

@@ -1,16 +1,8 @@
-"""Chooses the tensors for a layout that holds only parameters, and says where that is a guess."""
+"""Chooses the tensors for a layout that holds only parameters, and refuses to guess at a list."""
 
-import itertools
-import re
-
-from jax_ema._errors import CheckpointError, listing, warn
+from jax_ema._errors import CheckpointError, listing
 from jax_ema._weights import order, ties
 from jax_ema._weights.weights import Weights
-
-_STATE_THEM = "Pass param_names= (--param-names), as from model.named_parameters()."
-_BUFFER = re.compile(
-    r"(.*[._])?(mask|freqs?|cache|cached|cos|sin|mean|std|var|betas|cumprod|buffer|buf|table|u)"
-)
 
 
 def choose(average: Weights) -> list[str]:
@@ -22,46 +14,47 @@ def choose(average: Weights) -> list[str]:
 
 def in_order(average: Weights, online: Weights | None) -> list[str]:
     """The parameters in the model's order, for a list in which a stray one shifts all the rest."""
-    if average.parameters is not None and average.buffers is not None:
-        return list(average.parameters)
-    if average.ordered is False:
-        raise CheckpointError(
-            "This layout is a list in the model's order, which the source does not keep. "
-            f"{_STATE_THEM} Or choose a layout with names."
-        )
-    names = _without_twins(average, _without_buffers(average, choose(average)))
-    shapes = {name: average.tensors[name].shape for name in names}
-    if hanging := [] if average.ordered else order.hanging(shapes):
-        warn(
-            "This layout is a list, and the source's order may be only alphabetical, not the "
-            f"model's. {_STATE_THEM}{listing('these could change places unnoticed', hanging)}"
-        )
+    names = choose(average)
+    if average.parameters is None or average.buffers is None:
+        _require_order(average, names)
+        _require_parameters(average, names)
+        _require_no_twins(average, names)
     return names
 
 
-def _without_buffers(average: Weights, names: list[str]) -> list[str]:
+def _require_order(average: Weights, names: list[str]) -> None:
+    if average.ordered is False:
+        raise _refuse("the source does not keep that order")
+    if average.ordered:
+        return
+    # PyTorch sorts nothing, so its own files are doubted only where a mistake could not be seen.
+    if average.framework == "pytorch":
+        unsettled = order.hanging({name: average.tensors[name].shape for name in names})
+    else:
+        unsettled = order.list_unsettled(names)
+    if unsettled:
+        cause = "the source's order may be only alphabetical"
+        raise _refuse(cause, listing("these could change places", unsettled))
+
+
+def _require_parameters(average: Weights, names: list[str]) -> None:
     known = set(average.parameters or ())
-    unsure = [name for name in names if name not in known and not order.sounds_like_parameter(name)]
-    if average.framework is None and not known:
-        unsure = list(filter(_BUFFER.fullmatch, unsure))  # Whoever holds the model knows the rest.
-    if unsure:
-        fate = "left out, since nothing trained them" if known else "taken for parameters"
-        warn(
-            "The source does not say whether these are parameters or buffers, and a mistake shifts "
-            f"the list. {_STATE_THEM}{listing(fate, unsure)}"
-        )
-    return list(itertools.filterfalse(set(unsure).__contains__, names)) if known else names
+    if unsure := [k for k in names if k not in known and not order.sounds_like_parameter(k)]:
+        cause = "the source does not tell parameters from buffers"
+        raise _refuse(cause, listing("these could be either", unsure))
 
 
-def _without_twins(average: Weights, names: list[str]) -> list[str]:
-    """Numbered blocks can be equal because they were copied from one, so those stay."""
+def _require_no_twins(average: Weights, names: list[str]) -> None:
+    """A list holds a tied weight once, and two weights that are merely equal twice."""
     tensors = {name: average.tensors[name] for name in names}
-    twins = ties.by_value(tensors, tensors)
-    tied = {a for a, b in twins.items() if re.sub(r"\d+", "", a) != re.sub(r"\d+", "", b)}
-    if twins:
-        lines = (f"{a} equals {b}: {'left out' if a in tied else 'kept'}" for a, b in twins.items())
-        warn(
-            f"Some weights may be tied, and a list holds a tie once. {_STATE_THEM}"
-            + listing("names", lines)
-        )
-    return [name for name in names if name not in tied]
+    if twins := ties.by_value(tensors, tensors):
+        lines = (f"{a} equals {b}" for a, b in twins.items())
+        raise _refuse("the source does not say which weights are tied", listing("names", lines))
+
+
+def _refuse(cause: str, details: str = "") -> CheckpointError:
+    return CheckpointError(
+        f"This layout is a list of the parameters in the model's order, and {cause}. Pass "
+        "param_names= (--param-names), as from model.named_parameters(), or choose a layout with "
+        f"names.{details}"
+    )

@@ -60,22 +60,19 @@ def _read_torch(index: Index, optimizer: Optimizer) -> Claim:
 
 
 def _describe_copies(index: Index, optimizer: Optimizer, is_training: bool) -> Copies:
-    only: dict[str, str] = {}
-    betas, sizes = {}, []
-    for group in optimizer.groups:
-        positions = [position for position in group.positions if "z" in optimizer.slots[position]]
-        sizes.append(len(positions))
-        for position in positions:
-            name = optimizer.names[position] if optimizer.names else str(len(only))
-            only[name] = join(optimizer.keys[position], "z")
-            betas[optimizer.slots[position]["z"]] = _read_beta(group)
+    only, sizes = optimizer.list_field("z")
+    betas = {
+        optimizer.slots[position].get("z"): _read_beta(group)
+        for group in optimizer.groups
+        for position in group.positions
+    }
     share = _to_average if is_training else _to_trained
     return Copies(
         Candidate(index, join(optimizer.location, "state"), only=only),
         naming="model" if optimizer.names else "position",
         is_exchanged=not is_training,
         derive=lambda weight, z: _mix(weight, z, share(betas[z])),
-        group_sizes=tuple(sizes),
+        group_sizes=sizes,
     )
 
 

@@ -7,6 +7,7 @@ from jax_ema._index.index import Index
 from jax_ema._layouts import (
     builders,
     jax_finders,
+    mmcv,
     own_states,
     parameter_lists,
     schedule_free,
@@ -37,10 +38,12 @@ LAYOUTS = {
         overwrites_trained=True,
         preset="averaged_model",
         build=builders.lightning,
+        needs_count=True,
     ),
     "mmengine": Layout(
         torch_finders.mmengine, is_unset_at_zero=True, preset="mmengine", counts="steps"
     ),
+    "mmcv": Layout(mmcv.find),
     "composer": Layout(torch_finders.composer),
     "nemo": Layout(torch_finders.nemo),
     "diffusers-folder": Layout(torch_finders.diffusers_folder, preset="diffusers"),
@@ -52,7 +55,11 @@ LAYOUTS = {
         marked(torch_finders.ema_pytorch, "ema.initted", "ema_model"), preset="ema_pytorch"
     ),
     "ema-pytorch": Layout(
-        torch_finders.ema_pytorch, preset="ema_pytorch", counts="steps", build=builders.ema_pytorch
+        torch_finders.ema_pytorch,
+        preset="ema_pytorch",
+        counts="steps",
+        build=builders.ema_pytorch,
+        needs_count=True,
     ),
     "torchvision": Layout(
         torch_finders.torchvision, is_unset_at_zero=True, preset="averaged_model", counts="strides"
@@ -63,12 +70,17 @@ LAYOUTS = {
         may_be_plain_mean=True,
         preset="averaged_model",
         build=builders.averaged_model,
+        needs_count=True,
+    ),
+    "lightning-swa": Layout(
+        torch_finders.lightning_swa, is_unset_at_zero=True, may_be_plain_mean=True
     ),
     "diffusers": Layout(
         torch_finders.diffusers,
         preset="diffusers",
         counts="steps",
         build=builders.diffusers,
+        needs_count=True,
         lists=parameter_lists.in_order,
     ),
     "torch-ema": Layout(

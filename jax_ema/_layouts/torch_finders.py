@@ -113,8 +113,10 @@ def _read_torch_ema(index: Index, key: str) -> Claim | None:
     copies = Copies(Candidate(index, join(key, "shadow_params")), naming="position")
     asides = []
     if collected := Candidate.first_of(index, join(key, "collected_params")):
-        reason = "It is the trained weights as of the last evaluation."
-        asides.append(Aside(collected, "other", reason, is_older_trained=True))
+        reason = (
+            "It is the trained weights as of the last evaluation, and training may have gone on."
+        )
+        asides.append(Aside(collected, "other", reason))
     return Claim(copies, key, _read_ramp(index, key), asides=tuple(asides))
 
 
@@ -278,6 +280,13 @@ def _pair_nemo_files(twin: Index, main: Index | None) -> Claim:
         if listed := Candidate.first_of(file, join(_NEMO_STATE, "ema")):
             asides.append(Aside(listed, "other", "It repeats one of the copies, as a list."))
     claim = Claim(copies, "state_dict", _read_nemo_bookkeeping(twin), asides=tuple(asides))
+    steps = {file.count("global_step") for file in (twin, main) if file} - {None}
+    if len(steps) > 1:
+        fault = (
+            "NeMo's two files are from different steps, as when a save is cut off. Move one of "
+            "them away, and read the other alone."
+        )
+        claim = dataclasses.replace(claim, fault=fault)
     if _has_nemo_wrapper(twin):
         return claim
     warnings = () if copies.trained else (keywords.only_the_name(twin.path.name),)
@@ -323,3 +332,12 @@ def composer(index: Index) -> list[Finding]:
         copies = Copies(kept, model, buffers=buffers)
     count = next(iter(optimizer_states.list_script_steps(index).values()), None)
     return [Claim(copies, key, Bookkeeping(count, index.settings(key, "smoothing")))]
+
+
+def lightning_swa(index: Index) -> list[Claim]:
+    """Its callback saves a copy of the whole module from the start, long before it averages."""
+    claims = []
+    for key in index.holders("average_model_state"):
+        average, count = join(key, "average_model_state"), join(key, "n_averaged")
+        claims += fixed(average, "state_dict", marks=(count,), count=count)(index)
+    return claims

@@ -77,14 +77,13 @@ def _write_group(group: Group, comments: dict[str, None]) -> tuple[str, ...] | N
     settings = {k: v for k, v in group.settings.items() if _is_number(v) or k == "adjust_lr_fn"}
     if group.kind not in COUNTERPARTS:
         return None
-    if settings.get("maximize"):
-        comments["The optimizer has maximize=True. Negate the loss."] = None
+    climb = ["optax.scale(-1)"] if settings.get("maximize") else []
     if "initial_lr" in settings:
         comments["The rate is the one at this step. Put your schedule in its place."] = None
     if counterparts.decouples(group.kind, settings) is None and settings.get("weight_decay"):
         comments["The file does not tell Adam from AdamW. For AdamW, use optax.adamw."] = None
     try:
-        return tuple(COUNTERPARTS[group.kind].source(settings))
+        return (*climb, *COUNTERPARTS[group.kind].source(settings))
     except (KeyError, TypeError, IndexError, OverflowError):  # It lacks a usual setting.
         return None
 
@@ -140,8 +139,8 @@ def _write_average(preset: str | None, given: Mapping[str, Any], comments: dict[
         text = f"jax_ema.schedules.power(sigma_rel={width!r})"
     else:
         text = _write_rule(rule)
-        if not any(_is_number(given.get(name)) for name in _DECAYS):
-            comments["The file does not store the average's decay. Give it your script's."] = None
+        if rule.decay is None:
+            comments["No decay was found for this rule. Give it your script's."] = None
     return f"jax_ema.ema({text}, every={rule.every})" if rule.every > 1 else f"jax_ema.ema({text})"
 
 
@@ -151,6 +150,10 @@ def _write_rule(rule: AverageRule) -> str:
     texts = [] if rule.decay is None else [repr(rule.decay)]
     texts += [f"{name}={value!r}" for name, value in rule.options.items()]
     return f"jax_ema.presets.{rule.preset}({', '.join(texts)})"
+
+
+def has_decay(settings: Mapping[str, Any]) -> bool:
+    return any(_is_number(settings.get(name)) for name in (*_DECAYS, "sigma_rel"))
 
 
 def find_stride(settings: Mapping[str, Any]) -> int:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 Settings = Mapping[str, Any]
+_NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # Muon's usual coefficients.
+_MOST_ITERATIONS = 99  # PyTorch's own limit for them.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,14 +44,16 @@ class Counterpart:
         direction: PyTorch's update at rate 1, from the settings, the step, a gradient and the
             divisors' value, with all other moments at zero.
         decouples: Whether weight decay bypasses the moments.
+        gradient: One for which `direction` holds. By default it is too small for any clipping.
         difference: What Optax does otherwise under these settings, if anything.
     """
 
     moments: tuple[Moment, ...]
     source: Callable[[Settings], list[str]]
-    direction: Callable[[Settings, int, float, float], float] | None
+    direction: Callable[[Settings, int, float, float], float]
     decouples: bool = False
     difference: Callable[[Settings], str | None] = lambda settings: None
+    gradient: float = 1e-6
 
 
 def _call(function: str, *args: Any, **keywords: Any) -> str:
@@ -82,7 +86,25 @@ def _write_rmsprop(s: Settings) -> list[str]:
 
 def _write_sgd(s: Settings) -> list[str]:
     options = {key: s[key] for key in ("momentum", "nesterov") if s.get(key)}
-    return [*_penalty(s), _call("sgd", s["lr"], **options)]
+    damper = [_call("scale", float(f"{find_gain(s):.12g}"))] if find_gain(s) != 1 else []
+    return [*_penalty(s), *damper, _call("sgd", s["lr"], **options)]
+
+
+def find_gain(s: Settings) -> float:
+    """The share of a gradient that enters SGD's momentum. Without momentum, nothing is dampened."""
+    return 1 - float(s.get("dampening", 0)) if s.get("momentum") else 1.0
+
+
+def _follow_sgd(s: Settings, step: int, gradient: float, divisor: float) -> float:
+    return float(gradient * (1 + s["momentum"] if s.get("nesterov") else find_gain(s)))
+
+
+def _follow_muon(s: Settings, step: int, gradient: float, divisor: float) -> float:
+    """For a 2 by 2 matrix of equal values, whose one singular value the iteration works on."""
+    (a, b, c), value = s.get("ns_coefficients", _NEWTON_SCHULZ), 1.0
+    for _ in range(min(s.get("ns_steps", 5), _MOST_ITERATIONS)):
+        value = a * value + b * value**3 + c * value**5
+    return value / 2 * (0.2 * math.sqrt(2) if s.get("adjust_lr_fn") == "match_rms_adamw" else 1)
 
 
 def _write_muon(s: Settings) -> list[str]:
@@ -147,8 +169,7 @@ COUNTERPARTS = {
     "SGD": Counterpart(
         (Moment("momentum_buffer", ("TraceState", "trace"), 1, ("momentum", None)),),
         _write_sgd,
-        lambda s, step, gradient, _: gradient * (1 + s["momentum"] if s.get("nesterov") else 1),
-        difference=lambda s: "Optax has no dampening." if s.get("dampening") else None,
+        _follow_sgd,
     ),
     "RMSprop": Counterpart(
         (
@@ -177,12 +198,13 @@ COUNTERPARTS = {
     "Muon": Counterpart(
         (Moment("momentum_buffer", ("MuonState", "mu"), 1, ("momentum", None)),),
         _write_muon,
-        None,
+        _follow_muon,
         True,
         lambda s: (
             "Optax corrects the momentum's bias, and orthogonalises in the parameters' type where "
             "PyTorch uses bfloat16. The AdamW inside optax.contrib.muon uses Nesterov momentum."
         ),
+        gradient=1.0,
     ),
 }
 

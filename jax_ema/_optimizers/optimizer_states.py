@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jax_ema._errors import CheckpointError, listing
+from jax_ema._index import keywords
 from jax_ema._index.index import Index
 from jax_ema._index.locations import join, keep_outermost, last, parent, parse
 from jax_ema._weights.tensors import Shape, Tensor, Tensors
@@ -24,8 +25,10 @@ _OPTAX_MOMENT = re.compile(r"(?:.*?\.)??(mu|nu|nu_max|trace|sum_of_squares|v_row
 _STEP_KEYS = (
     *("global_step", "global_steps", "step", "iteration", "iter", "iter_num", "current_iter"),
     *("meta.iter", "timestamp.Timestamp.batch", "timestamp.batch"),
-    *("steps", "num_steps", "train_steps"),  # These may also be the run's planned length.
 )
+_STEPS_OR_LENGTH = ("steps", "num_steps", "train_steps")  # These may be the run's planned length.
+_STATE_KEYS = ("", "state", "train_state", "training_state")
+_EPOCH_KEYS = ("epoch", "start_epoch", "state.epoch", "meta.epoch")
 # Each parameter's step is a read of its own, and they nearly always agree.
 _STEPS_READ, _REMOTE_STEPS_READ = 64, 2
 _LOCATED: weakref.WeakKeyDictionary[Index, list[str]] = weakref.WeakKeyDictionary()
@@ -106,6 +109,21 @@ class Optimizer:
 
     def shapes(self) -> list[Shape | None]:
         return [max((t.shape for t in slot.values()), key=len, default=None) for slot in self.slots]
+
+    def list_field(self, field: str) -> tuple[dict[str, str], tuple[int, ...]]:
+        """Where one field of each parameter's state is, and how many in each group have it.
+
+        The first is below the optimizer's `state`, by name or else by a number that counts from 0.
+        """
+        stored: dict[str, str] = {}
+        sizes = []
+        for group in self.groups:
+            positions = [position for position in group.positions if field in self.slots[position]]
+            sizes.append(len(positions))
+            for position in positions:
+                name = self.names[position] if self.names else str(len(stored))
+                stored[name] = join(self.keys[position], field)
+        return stored, tuple(sizes)
 
 
 def locate(index: Index) -> list[str]:
@@ -337,7 +355,8 @@ def _keep_fitting(found: list[Optimizer], weights: Mapping[str, Tensor]) -> list
 def list_step_names(states: Iterable[str]) -> list[str]:
     """Where a script may save its step, given the location of each optimizer's state."""
     above = [at for state in states for at in (parent(parent(state)), parent(state))]
-    return [join(at, key) for at in ("", "state", *above) for key in _STEP_KEYS]
+    holders = sorted((*_STATE_KEYS, *above), key=keywords.says_other)  # `best_state` is older.
+    return [join(at, key) for at in holders for key in (*_STEP_KEYS, *_STEPS_OR_LENGTH)]
 
 
 def list_script_steps(index: Index) -> dict[str, int]:
@@ -348,10 +367,21 @@ def list_script_steps(index: Index) -> dict[str, int]:
 
 def find_step(index: Index) -> int | None:
     """The training step: the script's own, else the optimizer's, else the folder's number."""
-    step = next(iter(list_script_steps(index).values()), None)
-    if step is None:
-        step = count_steps(index)
-    return index.contents.step if step is None else step
+    scripts = list_script_steps(index)
+    if sure := [step for name, step in scripts.items() if last(name) not in _STEPS_OR_LENGTH]:
+        return sure[0]
+    if (step := count_steps(index)) is not None:
+        return step
+    if scripts:
+        return next(iter(scripts.values()))
+    number = index.contents.step
+    return None if number is None or is_epoch(index, number) else number
+
+
+def is_epoch(index: Index, number: int) -> bool:
+    """Whether a number in a checkpoint's name is the epoch that it stores, counted from 0 or 1."""
+    epochs = (index.count(key) for key in _EPOCH_KEYS)
+    return any(epoch is not None and abs(epoch - number) <= 1 for epoch in epochs)
 
 
 def count_steps(index: Index) -> int | None:

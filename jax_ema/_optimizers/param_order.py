@@ -125,12 +125,17 @@ def _assume_names(found: list[Optimizer], model: Model, warnings: list[str]) -> 
     if (model.order is None or model.is_flax_order) and (names := _match_shapes(shapes, pool)):
         return names
     if model.order is None:
-        raise _ask_for_names(shapes, "neither the file nor the Flax model keeps the layers' order")
-    names, label = _choose_order(found, pool, model)
-    warnings.append(
-        f"The optimizer's state has no names. Assumed {label}, the only order that fits every "
-        f"shape. Pass param_names= to state the order.{_explain_flax_order(names, pool, model)}"
-    )
+        raise ask_for_names(
+            len(shapes), "neither the file nor the Flax model keeps the layers' order"
+        )
+    names = _choose_order(found, pool, model)
+    # A layer's number or kind settles its place. Any other name could be defined in any order.
+    if model.is_flax_order and (unsettled := hanging({k: pool[k] for k in names if k})):
+        warnings.append(
+            "The optimizer's state has no names, and the file does not keep the model's order, so "
+            "the Flax model's serves. Pass param_names= to state the order."
+            + listing("PyTorch must define these same-shaped weights in this order", unsettled)
+        )
     return names
 
 
@@ -143,20 +148,37 @@ def _match_shapes(shapes: Shapes, pool: dict[str, Shape]) -> list[str] | None:
     return ["" if shape is None else by_shape[shape] for shape in shapes]
 
 
-def _choose_order(
-    found: list[Optimizer], pool: dict[str, Shape], model: Model
-) -> tuple[list[str], str]:
-    shapes = _list_shapes(found)
-    if model.is_from_trainer and (names := _fit_trainer_groups(_list_group_shapes(found), pool)):
-        return names, "the Trainer's two groups, with and without weight decay"
+def _choose_order(found: list[Optimizer], pool: dict[str, Shape], model: Model) -> list[str]:
+    shapes, groups = _list_shapes(found), _list_group_shapes(found)
+    if model.is_from_trainer and (names := _fit_trainer_groups(groups, pool)):
+        return names
     fits, is_open = _fit_usual_orders(shapes, pool)
     if is_open or len(fits) > 1:
-        raise _ask_for_names(shapes, "more than one order fits its shapes")
-    for fitting, label in fits.items():
-        return list(fitting), label
-    if divided := divide_among_groups(_list_group_shapes(found), pool):
-        return divided, "the model's order within each group"
-    raise _ask_for_names(shapes, "no usual order fits its shapes")
+        raise ask_for_names(len(shapes), "more than one order fits its shapes")
+    for fitting, available in fits.items():
+        if _could_change_places(groups, available):
+            raise ask_for_names(len(shapes), "one of its groups fits several parts of the model")
+        return list(fitting)
+    if divided := divide_among_groups(groups, pool):
+        return divided
+    raise ask_for_names(len(shapes), "no usual order fits its shapes")
+
+
+def _could_change_places(groups: list[Shapes], available: list[Shape]) -> bool:
+    """A script lists its groups in any order, unless it makes one for each parameter in turn."""
+    if len(groups) == 1 or all(len(group) <= 1 for group in groups):
+        return False
+    return any(_fits_twice(group, available) for group in groups if any(group))
+
+
+def _fits_twice(group: Shapes, available: list[Shape]) -> bool:
+    starts = range(len(available) - len(group) + 1)
+    fitting = (
+        start
+        for start in starts
+        if all(shape in (None, available[start + at]) for at, shape in enumerate(group))
+    )
+    return len(list(itertools.islice(fitting, 2))) == 2
 
 
 def _fit_trainer_groups(groups: list[Shapes], pool: dict[str, Shape]) -> list[str] | None:
@@ -171,16 +193,6 @@ def _fit_trainer_groups(groups: list[Shapes], pool: dict[str, Shape]) -> list[st
     return None
 
 
-def _explain_flax_order(names: list[str], pool: dict[str, Shape], model: Model) -> str:
-    if not model.is_flax_order:
-        return ""
-    # A layer's number or kind settles its place. Any other name could be defined in any order.
-    unsettled = hanging({name: pool[name] for name in names if name})
-    return " The file does not keep the model's order, so the Flax model's serves." + listing(
-        "PyTorch must define these same-shaped weights in this order", unsettled
-    )
-
-
 def _list_pool(model: Model, count: int) -> dict[str, Shape]:
     """The weights that the optimizer may have, in the model's order."""
     everything = possible_parameters({k: model.weights[k] for k in model.order or model.weights})
@@ -191,18 +203,17 @@ def _list_pool(model: Model, count: int) -> dict[str, Shape]:
 
 def _fit_usual_orders(
     shapes: Shapes, pool: dict[str, Shape]
-) -> tuple[dict[tuple[str, ...], str], bool]:
-    """The names under each order that fits in one way, and whether some order fits in several."""
-    orders = {
-        "the model's order": list(pool),
-        "matrices first, then the rest": sorted(pool, key=lambda name: len(pool[name]) < 2),
-    }
-    fits: dict[tuple[str, ...], str] = {}
+) -> tuple[dict[tuple[str, ...], list[Shape]], bool]:
+    """The names and the model's shapes in each order that fits in one way; and if one fits in more.
+
+    The usual orders are the model's own, and its matrices before the rest.
+    """
+    fits: dict[tuple[str, ...], list[Shape]] = {}
     is_open = False
-    for label, names in orders.items():
+    for names in (list(pool), sorted(pool, key=lambda name: len(pool[name]) < 2)):
         available = {name: pool[name] for name in names}
         if (chosen := _fit(shapes, available)) is not None:
-            fits.setdefault(tuple(chosen), label)
+            fits.setdefault(tuple(chosen), list(available.values()))
         elif first_fit(shapes, list(available.values())) is not None:
             is_open = True
     return fits, is_open
@@ -238,10 +249,10 @@ def divide_among_groups(groups: list[Shapes], pool: dict[str, Shape]) -> list[st
     return list(itertools.chain.from_iterable(named[number] for number in sorted(named)))
 
 
-def _ask_for_names(shapes: Shapes, cause: str) -> CheckpointError:
+def ask_for_names(count: int, cause: str) -> CheckpointError:
     return CheckpointError(
         f"The optimizer's state goes by position, and {cause}. Pass param_names=, the names of its "
-        f"{len(shapes)} parameters. In the PyTorch script, this line gives them:\n"
+        f"{count} parameters. In the PyTorch script, this line gives them:\n"
         '    [n for g in optimizer.param_groups for p in g["params"] '
         "for n, q in model.named_parameters() if q is p]"
     )

@@ -114,6 +114,11 @@ _BESIDE_THE_RULE = {
     *("anneal_func", "cycle_momentum", "use_beta1"),
 }
 _WITHOUT_A_FORMULA = {"lr_lambdas"}  # The function is not in the file.
+# CyclicLR's, whose count is all its state.
+_CYCLIC = {
+    *("max_lrs", "total_size", "step_ratio", "mode", "gamma", "scale_mode", "_scale_fn_custom"),
+    *("_scale_fn_ref", "base_momentums", "max_momentums"),
+}
 
 
 def _list_rule_keys(index: Index, at: str) -> set[str]:
@@ -122,10 +127,13 @@ def _list_rule_keys(index: Index, at: str) -> set[str]:
 
 
 def list_unknown_keys(index: Index, at: str) -> list[str]:
-    """Of a scheduler whose rule is none that we know; else nothing."""
+    """Of a scheduler that may keep or set more than its count and the rate; else nothing."""
     keys = _list_rule_keys(index, at)
-    is_known = keys == _WITHOUT_A_FORMULA or any(keys == set(rule.split()) for rule in _RATES)
-    return [] if is_known else sorted(keys)
+    if keys == _WITHOUT_A_FORMULA or any(keys == set(rule.split()) for rule in _RATES):
+        return []
+    if "max_lrs" in keys and keys <= _CYCLIC:
+        return ["cycle_momentum"] if index.value(at, "cycle_momentum") else []
+    return sorted(key for key in keys if index.value(at, key) or index.under(join(at, key)))
 
 
 def _compute(s: _State, t: int) -> float:

@@ -32,6 +32,12 @@ def list_all(
         return source, {}
     if ours:
         raise CheckpointError("ema_into= is for a `like` without jax_ema.ema. Omit one of the two.")
+    if misplaced := next(filter(stored.is_misplaced, kept), None):
+        raise CheckpointError(
+            f"The link in {stored.path} was not the last thing that changed the updates, so it "
+            "averaged weights that the model never had. To take its average all the same, use "
+            f"load_ema(at={paths.show(misplaced)!r})."
+        )
     return _add_homes(stored, source, wanted, kept, changes.ema_into)
 
 

@@ -4,16 +4,24 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal
+from typing import Any
 
 from jax_ema._errors import CheckpointError, listing, warn
+from jax_ema._index import siblings
 from jax_ema._index.claims import Bookkeeping, Sole
 from jax_ema._optimizers import optimizer_states
-from jax_ema._read import decision_warnings, networks, parts, report, weight_facts
+from jax_ema._read import (
+    batch_statistics,
+    debiasing,
+    decision_refusals,
+    decision_warnings,
+    networks,
+    parts,
+    weight_facts,
+)
+from jax_ema._read.batch_statistics import Buffers
 from jax_ema._read.decision import Average, Decision
 from jax_ema._read.parts import Part
-from jax_ema._weights import order
-from jax_ema._weights.tensors import Shape
 from jax_ema._weights.weights import Weights
 
 _NAME_THEM = (
@@ -29,7 +37,8 @@ class Checkpoint:
         path: The file or folder that was read.
         framework: Whose names and axis order its weights have: "pytorch" or "jax".
         layout: The layout that was recognised.
-        names: Its averages: `()` if it has none, `("ema",)` if one, else such as `("0", "1")`.
+        names: Its averages: `()` if it has none, `("ema",)` if one, else such as `("0", "1")`. One
+            that was never updated does not count.
         settings: Whatever the file says about the decay. If no average is the default and they
             differ in that, it is a dict of those by name.
     """
@@ -40,7 +49,6 @@ class Checkpoint:
         known = weight_facts.find_framework(decision.first_model)
         self.framework = known or ("jax" if index.is_jax else "pytorch")
         self.settings: dict[str, Any] = self._list_settings()
-        self._wants_replicas = False  # The caller has shown that it expects a device axis.
         self._said: set[str] | None = None  # The warnings so far of the run that it is part of.
 
     def __repr__(self) -> str:
@@ -56,24 +64,24 @@ class Checkpoint:
         """The training step: the script's own, else the optimizer's, else the folder's number."""
         return optimizer_states.find_step(self._decision.index.whole)
 
-    def ema(
-        self, name: str | None = None, *, buffers: Literal["stored", "online"] = "stored"
-    ) -> Weights:
+    def ema(self, name: str | None = None, *, buffers: Buffers = None) -> Weights:
         """The averaged weights, under the unwrapped model's names.
 
         What the average lacks comes from the trained weights, where the file has them.
 
         Args:
             name: Which average, where there are several.
-            buffers: "online" takes the batch-norm statistics from the trained weights.
+            buffers: Whose batch statistics to take: "stored" for the average's, or "online" for the
+                trained weights'. By default they are the average's, unless it never updated them.
 
         Returns:
             A state dict that reads each tensor when it is asked for.
 
         Raises:
-            CheckpointError: The file has no such average, or does not say which copy it is.
+            CheckpointError: The file has no such average, does not say which copy it is, or shows
+                that it may be wrong.
         """
-        if buffers not in ("stored", "online"):
+        if buffers not in ("stored", "online", None):
             raise ValueError(f'buffers must be "stored" or "online", not {buffers!r}.')
         average = self._decision.get_average(name)
         if average is None:
@@ -82,12 +90,11 @@ class Checkpoint:
         if buffers == "online" and average.copies.trained is None:
             raise self._explain_lack_of_trained(average)
         with self._name_errors():
-            tensors = average.names.completed | networks.take_undecided(average.claim)
-            if buffers == "online":
-                trained = average.names.trained.items()
-                tensors = tensors | {k: t for k, t in trained if order.is_statistic(k)}
+            tensors = debiasing.correct(average, self._decision.stated.decay)
+            tensors = tensors | networks.take_undecided(average.claim)
+            tensors = batch_statistics.choose(average, tensors, buffers)
             weights = weight_facts.of_pair(self._decision, average, "ema", tensors)
-            warnings = decision_warnings.for_average(average, tensors)
+            warnings = decision_warnings.for_average(average)
         self._warn([*warnings, *decision_warnings.for_taking(self._decision, average, name)])
         return weights
 
@@ -103,53 +110,44 @@ class Checkpoint:
         Raises:
             CheckpointError: The file is not known to hold trained weights.
         """
-        average, usual = self._decision.get_average(name), self._decision.usual
+        decision, usual = self._decision, self._decision.usual
+        average = decision.idle.get(name or "") or decision.get_average(name)
         if average is None:
             assert usual is not None
-            if usual.role != "online" and not optimizer_states.locate(self._decision.index):
+            if not self._is_trained(usual):
                 raise self._explain_lack_of_average()
-            return self._take_usual(usual)
+            return dataclasses.replace(self._take_usual(usual), role="online")
         if average.copies.trained is None:
-            return self._take_older_trained(average)
+            raise self._explain_lack_of_trained(average)
+        if not average.idle:
+            self._refuse(decision_refusals.for_trained(decision, average))
         with self._name_errors():
             weights = weight_facts.of_pair(self._decision, average, "online", average.names.trained)
         goes_against_keys = usual is not None and usual.weights.is_same(average.copies.average)
         self._warn(decision_warnings.for_ground(average) if goes_against_keys else ())
         return weights
 
-    def weights(
-        self, name: str | None = None, *, buffers: Literal["stored", "online"] = "stored"
-    ) -> Weights:
+    def weights(self, name: str | None = None, *, buffers: Buffers = None) -> Weights:
         """The average if there is one for sure, else the file's usual weights.
 
         Args:
             name: Which average, where there are several.
-            buffers: "online" takes the batch-norm statistics from the trained weights.
+            buffers: As in `ema`.
 
         Returns:
             A state dict, as from `ema`.
 
         Raises:
-            CheckpointError: The file has several models or averages, and none is the default.
+            CheckpointError: The file has several models or averages, and none is the default; or
+                its average is damaged or may be wrong.
         """
-        if name is None and self._decision.usual is not None:
-            return self._take_usual(self._decision.usual)
+        decision = self._decision
+        if name is None and decision.usual is not None:
+            self._refuse(decision_refusals.for_usual(decision, decision.usual))
+            return self._take_usual(decision.usual)
+        if name in decision.idle:
+            return self.online(name)
         return self.ema(name, buffers=buffers)
-
-    def has(self, role: Literal["ema", "online"], name: str | None = None) -> bool:
-        """Whether the file is known to hold that copy.
-
-        Args:
-            role: "ema" or "online".
-            name: Which average, where there are several.
-
-        Returns:
-            False also where the file does not say.
-        """
-        average, usual = self._decision.get_average(name), self._decision.usual
-        if average is None:
-            return usual is not None and usual.role == role
-        return role == "ema" or average.copies.trained is not None
 
     def count(self, name: str | None = None) -> int | None:
         """The average's own counter, or None if the file has none.
@@ -162,12 +160,6 @@ class Checkpoint:
         """
         return self._get_bookkeeping(name).count
 
-    def report(self) -> dict[str, Any]:
-        """What `jax-ema inspect` shows, as values that JSON can hold."""
-        known = {"framework": self.framework, "step": self.step}
-        found = report.make(self._decision)
-        return found | known | {"parts": list(map(dataclasses.asdict, self.parts))}
-
     def _without_siblings(self) -> "Checkpoint":
         """The checkpoint, less any averages that only the names of other files brought in."""
         decision, usual = self._decision, self._decision.usual
@@ -176,22 +168,36 @@ class Checkpoint:
             return self
         return Checkpoint(dataclasses.replace(decision, averages={}, default=None))
 
-    def _has_unwanted_replicas(self, name: str | None, shapes: set[Shape]) -> bool:
-        """Whether a model with these shapes lacks the checkpoint's device axis."""
-        if self._decision.index.whole.contents.replicas is None:
-            return False
-        stored = [tensor.shape for tensor in self._decision.get_model(name).tensors.values()]
-        self._wants_replicas = shapes.issuperset(stored)
-        return not self._wants_replicas and not shapes.isdisjoint(shape[1:] for shape in stored)
+    def _with_idle(self) -> "Checkpoint":
+        """The checkpoint, in which a lone average that never acted counts as one."""
+        decision = self._decision
+        if decision.averages or len(decision.idle) != 1:
+            return self
+        [(name, average)] = decision.idle.items()
+        average = dataclasses.replace(average, idle=None)
+        changes: dict[str, Any] = {"averages": {name: average}, "usual": None, "idle": {}}
+        return Checkpoint(dataclasses.replace(decision, default=average, **changes))
 
     def _require_usable(self, average: Average) -> None:
-        if cause := average.claim.gap or average.claim.fault:
+        self._refuse(decision_refusals.for_average(self._decision, average))
+
+    def _refuse(self, cause: str | None) -> None:
+        if cause:
             raise CheckpointError(f"{self.path}: {cause}")
 
+    def _is_trained(self, usual: Sole) -> bool:
+        """An optimizer shows it, and so does an average beside them, even a damaged one."""
+        if usual.role == "online" or optimizer_states.locate(self._decision.index):
+            return True
+        return decision_refusals.for_usual(self._decision, usual) is not None
+
     def _get_bookkeeping(self, name: str | None) -> Bookkeeping:
-        if average := self._decision.get_average(name):
+        decision = self._decision
+        if average := decision.idle.get(name or "") or decision.get_average(name):
             return average.claim.bookkeeping
-        return self._decision.usual.bookkeeping if self._decision.usual else Bookkeeping()
+        for average in decision.idle.values():
+            return average.claim.bookkeeping
+        return decision.usual.bookkeeping if decision.usual else Bookkeeping()
 
     def _list_settings(self) -> dict[str, Any]:
         if self._decision.default or not self.names:
@@ -203,25 +209,13 @@ class Checkpoint:
     def _take_usual(self, usual: Sole) -> Weights:
         if usual.refusal:
             raise CheckpointError(usual.refusal)
+        with self._name_errors():
+            weights = weight_facts.of_sole(self._decision, usual)
         self._warn(decision_warnings.for_usual(self._decision, usual))
-        with self._name_errors():
-            return weight_facts.of_sole(self._decision, usual)
-
-    def _take_older_trained(self, average: Average) -> Weights:
-        older = [aside.candidate for aside in average.claim.asides if aside.is_older_trained]
-        if not older:
-            raise self._explain_lack_of_trained(average)
-        with self._name_errors():
-            tensors = average.names.name_list(older[0], {}).tensors
-            weights = weight_facts.of_pair(self._decision, average, "online", tensors)
-        self._warn([decision_warnings.OLDER_TRAINED])
         return weights
 
     def _warn(self, warnings: Iterable[str]) -> None:
-        of_file = decision_warnings.for_file(self._decision)
-        if not self._wants_replicas:
-            of_file += decision_warnings.for_replicas(self._decision)
-        for warning in (*warnings, *of_file):
+        for warning in (*warnings, *decision_warnings.for_file(self._decision)):
             if self._said is None or warning not in self._said:
                 warn(f"{self.path}: {warning}")
             if self._said is not None:
@@ -232,18 +226,20 @@ class Checkpoint:
         if pieces and len(pieces[0].networks) > 1:
             cause = networks.explain_undecided(average.claim, pieces[0])
             return CheckpointError(f"{self.path}: {cause}")
-        return CheckpointError(f"{self.path} has no trained weights, only an average. {_NAME_THEM}")
+        older = (a.candidate for a in average.claim.asides if a.role == "other")
+        return CheckpointError(
+            f"{self.path} has no trained weights, only an average. {_NAME_THEM}"
+            + listing("these are not known to be the trained weights", map(str, older))
+        )
 
     def _explain_lack_of_average(self) -> CheckpointError:
         usual = self._decision.usual
         assert usual is not None
         if rivalry := decision_warnings.for_rivals(usual):
             return CheckpointError(f"{self.path}: {rivalry[0]}")
-        if unopened := list(decision_warnings.list_unopened(self._decision)):
-            return CheckpointError(
-                f"{self.path} has no average that can be read. Save or download it again, or take "
-                f"the other weights with weights().{listing('left out', unopened)}"
-            )
+        idle = (average.idle for average in self._decision.idle.values())
+        if cause := next(idle, None) or decision_refusals.for_usual(self._decision, usual):
+            return CheckpointError(f"{self.path}: {cause}")
         if usual.role == "online":
             return CheckpointError(
                 f"{self.path} has no average, only trained weights. {_NAME_THEM}"
@@ -251,7 +247,7 @@ class Checkpoint:
         return CheckpointError(
             f"{self.path} does not say whether its weights are averaged or trained. "
             "Omit --weights, or in Python take them with weights()."
-            + listing("these lie beside it", report.list_averages_beside(self._decision.index))
+            + listing("these lie beside it", siblings.list_averages(self._decision.index))
         )
 
     @contextlib.contextmanager

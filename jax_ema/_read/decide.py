@@ -6,16 +6,13 @@ bear it out, or if a stronger one has given its tensors another role.
 
 import collections
 import dataclasses
-from collections.abc import Iterable
 
 from jax_ema._errors import CheckpointError
-from jax_ema._index import keywords
 from jax_ema._index.candidates import Candidate
-from jax_ema._index.claims import Claim, Copies, Ground, Sole
-from jax_ema._index.locations import last
+from jax_ema._index.claims import Claim, Ground, Sole
 from jax_ema._layouts import table
-from jax_ema._read import merging, usual_weights
-from jax_ema._read.decision import Average, Decision
+from jax_ema._read import defaults, idleness, merging, stored_decays, usual_weights
+from jax_ema._read.decision import Average, Decision, Stated
 from jax_ema._read.direction import Strength
 from jax_ema._read.evidence import Evidence
 from jax_ema._read.model_names import Names
@@ -42,26 +39,35 @@ _NEEDS = {
     Ground.FILE_NAME: (_NONE, _ANY),
 }
 _WEAK_WORDS = (Ground.AVERAGE_WORD, Ground.QUANTITY_WORD, Ground.FOLLOWER_WORD)
+_EXCHANGED = (
+    "the average and the trained weights have changed places for the save: by the optimizer's last "
+    "step, the copy that is stored as the average is ahead. The other is taken."
+)
 
 
-def decide(evidence: Evidence, like: Names | None) -> Decision:
-    """`like` is the model's own names, if the caller gave them."""
+def decide(evidence: Evidence, stated: Stated) -> Decision:
     index, findings = evidence.index, evidence.list_findings()
-    averages = _accept([found for found in findings if isinstance(found, Claim)], like, evidence)
-    if not averages:
-        if stated := next((found for found in findings if isinstance(found, Sole)), None):
-            return Decision(index, stated.layout or "", usual=stated, like=like)
-        averages = _accept(evidence.list_last_resorts(), like, evidence)
-    default = _choose_default(averages)
-    layout = _name_layout(evidence, averages, default)
-    usual = _choose_usual(evidence, averages)
-    return Decision(index, layout, _list_names(averages), default, usual, like)
+    found = _accept([claim for claim in findings if isinstance(claim, Claim)], stated, evidence)
+    if not found:
+        if sole := next((sole for sole in findings if isinstance(sole, Sole)), None):
+            return Decision(index, sole.layout or "", usual=sole, stated=stated)
+        found = _accept(evidence.list_last_resorts(), stated, evidence)
+    found = [dataclasses.replace(average, idle=idleness.explain(average)) for average in found]
+    named = _list_names(found)
+    averages = {name: average for name, average in named.items() if not average.idle}
+    idle = {name: average for name, average in named.items() if average.idle}
+    default = defaults.choose(found)
+    layout = _name_layout(evidence, found, default)
+    usual = _choose_usual(evidence, list(averages.values()), list(idle.values()))
+    return Decision(index, layout, averages, default, usual, stated, idle)
 
 
-def _choose_usual(evidence: Evidence, averages: list[Average]) -> Sole | None:
+def _choose_usual(evidence: Evidence, averages: list[Average], idle: list[Average]) -> Sole | None:
     """What a plain request gets, unless that is a sure average."""
     if any(average.is_sure for average in averages):
         return None
+    if idle and not averages:
+        return _fall_back_on_trained(evidence, idle)
     if isinstance(evidence.usual, Sole):
         return evidence.usual
     if not averages:
@@ -69,16 +75,31 @@ def _choose_usual(evidence: Evidence, averages: list[Average]) -> Sole | None:
     return None
 
 
-def _accept(claims: list[Claim], like: Names | None, evidence: Evidence) -> list[Average]:
+def _fall_back_on_trained(evidence: Evidence, idle: list[Average]) -> Sole:
+    """The keys may mislead here: a layout can have its average under the model's usual key."""
+    first = idle[0].copies
+    if not first.model.tensors and isinstance(evidence.usual, Sole):
+        return evidence.usual
+    if first.trained is None:
+        return Sole(first.average, refusal=f"{evidence.index.path}: {idle[0].idle}")
+    sole = Sole(first.trained, "online", reason="The average beside it has never acted.")
+    if all(other.copies.model.is_same(first.trained) for other in idle):
+        return sole
+    cause = "it has several models, and none of their averages has acted"
+    return dataclasses.replace(sole, refusal=usual_weights.explain_undecided(evidence.index, cause))
+
+
+def _accept(claims: list[Claim], stated: Stated, evidence: Evidence) -> list[Average]:
     """The averages that the claims establish."""
-    accepted: list[Average] = []
+    accepted, like = list[Average](), stated.like
     for claim in sorted(claims, key=lambda claim: list(Ground).index(claim.ground)):
         if clash := next((other for other in accepted if _clashes(claim, other.claim)), None):
             accepted[accepted.index(clash)] = _lend_layout(claim, clash, like)
         elif average := _judge(Average.of(_correct_partner(claim, accepted), like), evidence):
-            accepted.append(_exchange_if_ahead(average))
+            accepted.append(_settle_exchange(average, stated.exchanged))
     accepted = _drop_refused(accepted, evidence)
-    return merging.join_statistics(merging.merge_repeats(_give_names(accepted)))
+    merged = merging.join_statistics(merging.merge_repeats(_give_names(accepted)))
+    return stored_decays.add(merged, stated.decay)
 
 
 def _clashes(claim: Claim, stronger: Claim) -> bool:
@@ -138,17 +159,30 @@ def _is_contradicted(average: Average, evidence: Evidence) -> bool:
     return False
 
 
-def _exchange_if_ahead(average: Average) -> Average:
+def _settle_exchange(average: Average, stated: bool | None) -> Average:
     """Where scripts swap the two copies for a save, the optimizer's last step says if one did."""
     claim, copies = average.claim, average.copies
-    if not claim.may_be_exchanged or copies.trained is None:
+    if copies.trained is None or copies.derive:
+        return average
+    if stated is not None:
+        settled = average if stated == copies.is_exchanged else _exchange(average)
+        return settled.restate(refusal=None, may_be_exchanged=False)
+    if not claim.may_be_exchanged:
         return average
     if average.measured.lead.is_behind(Strength.FIRM):
-        swapped = Copies(copies.trained, copies.average, copies.naming, is_exchanged=True)
-        return average.restate(copies=swapped, refusal=None)
+        return _exchange(average).restate(refusal=None, warnings=(*claim.warnings, _EXCHANGED))
     if average.measured.lead.is_ahead(Strength.PLAUSIBLE):
         return average.restate(refusal=None)
     return average
+
+
+def _exchange(average: Average) -> Average:
+    old = average.copies
+    assert old.trained is not None
+    new = dataclasses.replace(
+        old, average=old.trained, trained=old.average, is_exchanged=not old.is_exchanged
+    )
+    return average.restate(copies=new)
 
 
 def _drop_refused(accepted: list[Average], evidence: Evidence) -> list[Average]:
@@ -182,22 +216,6 @@ def _list_names(averages: list[Average]) -> dict[str, Average]:
     if len(averages) == 1 and not averages[0].layout.is_ours:
         return {"ema": averages[0]}
     return {average.name: average for average in averages}
-
-
-def _choose_default(averages: list[Average]) -> Average | None:
-    """The average that needs no name: the strongest, unless its source has several."""
-    ranked = sorted(averages, key=lambda a: (not a.is_sure, _yields_to_ema(a, averages)))
-    strongest = [average for average in ranked if average.source == ranked[0].source]
-    sure = [average for average in strongest if average.is_sure] or strongest
-    return sure[0] if len(sure) == 1 else None
-
-
-def _yields_to_ema(average: Average, averages: Iterable[Average]) -> bool:
-    def is_called_ema(one: Average) -> bool:
-        return one.is_sure and keywords.says_ema(last(one.claim.key))
-
-    is_mean = average.layout.may_be_plain_mean and not is_called_ema(average)
-    return is_mean and any(map(is_called_ema, averages))
 
 
 def _name_layout(evidence: Evidence, averages: list[Average], default: Average | None) -> str:

@@ -16,6 +16,15 @@ from jax_ema._read.model_names import Names
 from jax_ema._read.name_recovery import NamedCopies
 
 
+@dataclasses.dataclass(frozen=True)
+class Stated:
+    """The arguments of `read` that say what a file cannot."""
+
+    like: Names | None = None
+    decay: float | None = None
+    exchanged: bool | None = None
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Average:
     """A claim that was accepted.
@@ -26,6 +35,7 @@ class Average:
         is_sure: If not, it may be a snapshot or something else, and `weights()` passes it over.
         name: What it is called among the checkpoint's other averages.
         aliases: The names of the claims that were merged into it, and what each of them gives.
+        idle: Why it is no average after all, if it never acted or covers no weight.
         unproven: Repeats of it that were too large to compare in full, each with its factor.
     """
 
@@ -34,6 +44,7 @@ class Average:
     is_sure: bool = True
     name: str = ""
     aliases: "dict[str, Average | None]" = dataclasses.field(default_factory=dict)
+    idle: str | None = None
     unproven: "tuple[tuple[Average, float], ...]" = ()
 
     @classmethod
@@ -60,6 +71,12 @@ class Average:
     def names(self) -> NamedCopies:
         return self.measured.names
 
+    @functools.cached_property
+    def checked(self) -> Measurement:
+        """For checks of a claim that stands already. Over a network, each sample is a request."""
+        is_remote = self.copies.model.index.is_remote
+        return Measurement(self.names, is_brief=True) if is_remote else self.measured
+
     @property
     def layout(self) -> Layout:
         return table.get(self.claim.layout)
@@ -80,7 +97,8 @@ class Decision:
         averages: By name.
         default: The average that is meant where no name is given, if one is.
         usual: What `weights()` gives, if no average is sure.
-        like: The model's own names, if the caller gave them.
+        stated: What the caller said of the checkpoint.
+        idle: By name, what is stored as an average and is none.
     """
 
     index: Index
@@ -88,7 +106,8 @@ class Decision:
     averages: dict[str, Average] = dataclasses.field(default_factory=dict)
     default: Average | None = None
     usual: Sole | None = None
-    like: Names | None = None
+    stated: Stated = dataclasses.field(default_factory=Stated)
+    idle: dict[str, Average] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def _aliases(self) -> dict[str, Average]:
@@ -103,11 +122,20 @@ class Decision:
             return self.default
         if name in self._aliases:
             return self._aliases[name]
+        if name in self.idle:
+            raise CheckpointError(f"{self.index.path}: {self.idle[name].idle}")
         cause = "several averages" if name is None else f"no average named {name!r}"
-        remedy = f"Pass name= (--name) with one of {list(self.averages)}, or take a part with at="
+        names = [*self.averages, *self.idle]
+        remedy = f"Pass name= (--name) with one of {names}, or take a part with at="
         raise CheckpointError(
             f"{self.index.path} has {cause}. {remedy if self.averages else 'Omit name='}."
         )
+
+    def has_trained(self, name: str | None) -> bool:
+        """Whether the checkpoint is known to hold the trained weights."""
+        if average := self.get_average(name):
+            return average.copies.trained is not None
+        return self.usual is not None and self.usual.role == "online"
 
     def get_model(self, name: str | None) -> Candidate:
         """The trained weights, or else the average or the only weights."""

@@ -25,8 +25,6 @@ def list_claims(usual: Candidate) -> list[Claim]:
     name = last(index.base) or index.path.name
     if not keywords.says_ema(name):
         return _claim_siblings(usual, name) or _claim_by_folder(usual)
-    if optimizer_states.locate(index):
-        return []
     trained = next((model for _, model in _list_namesakes(usual, name, says_ema=False)), None)
     return [_make_claim(Copies(usual, trained), name)]
 

@@ -21,7 +21,7 @@ from jax_ema._index.locations import (
     relative,
 )
 from jax_ema._optimizers import optimizer_states
-from jax_ema._read import mirrors, partners, usual_weights
+from jax_ema._read import adapter_claims, mirrors, partners, usual_weights
 from jax_ema._weights import order
 
 _MOST_USES = 32  # A key that a file uses more often than this is a layer's.
@@ -36,9 +36,9 @@ _WEAK_REASON = "Its key, {key}, suggests it, and its values are near the trained
 
 def list_claims(index: Index) -> list[Claim]:
     """Each with its trained weights, unless it is plainly a model by itself."""
-    claims = [
-        claim for key, ground in _locate_words(index) for claim in _unfold(index, key, ground)
-    ]
+    claims = list(adapter_claims.list_claims(index))
+    for key, ground in _locate_words(index):
+        claims += _unfold(index, key, ground)
     claims += [*_claim_among_weights(index), *_claim_fields(index)]
     paired = [claim for claim in claims if claim.copies.trained]
     return [
@@ -224,8 +224,23 @@ def _claim_field(index: Index, field: str, names: list[str], optimizer: str | No
             )
     if any(keywords.meaning(last(parent(name))) for name in names):
         return None  # The entries are averages themselves, as Haiku's batch statistics are.
+    if optimizer is not None and (copies := _list_by_groups(index, optimizer, field)):
+        levels[-1] = dataclasses.replace(levels[-1], copies=copies)
     claim = partners.pair_field(levels, field)
     return claim if claim and _is_most_of_model(claim) else None
+
+
+def _list_by_groups(index: Index, location: str, field: str) -> Copies | None:
+    """A PyTorch optimizer lists its parameters group by group, which is not the model's order."""
+    found = (o for o in optimizer_states.read_all(index) if o.location == location)
+    optimizer = next(found, None) if index.has(location, "param_groups", "state") else None
+    if optimizer is None:
+        return None
+    only, sizes = optimizer.list_field(field)
+    if not only:
+        return None
+    average = Candidate(index, join(location, "state"), only=only)
+    return Copies(average, naming="model" if optimizer.names else "position", group_sizes=sizes)
 
 
 def _list_common_prefixes(entries: Iterable[str]) -> list[str]:

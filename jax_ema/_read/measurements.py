@@ -9,11 +9,15 @@ from jax_ema._read import direction, values
 from jax_ema._read.direction import Lead
 from jax_ema._read.name_recovery import NamedCopies
 from jax_ema._read.values import Copy, Likeness, Sample
+from jax_ema._weights import order
 
 
 @dataclasses.dataclass(frozen=True)
 class Measurement:
+    """With `is_brief`, only a few of the average's tensors are looked at."""
+
     names: NamedCopies
+    is_brief: bool = False
 
     @classmethod
     def of(cls, copies: Copies) -> "Measurement":
@@ -22,11 +26,15 @@ class Measurement:
     @functools.cached_property
     def average(self) -> Copy:
         """Under the names that `trained` has, or as it is stored if those cannot be found."""
+        return _choose_few(self._whole_average) if self.is_brief else self._whole_average
+
+    @functools.cached_property
+    def _whole_average(self) -> Copy:
         copies = self.names.copies
         if copies.naming == "model":
             return {copies.scope + name: tensor for name, tensor in copies.average.bare.items()}
         try:
-            return self.names.averaged.tensors
+            return self.names.averaged
         except CheckpointError:
             return copies.average.tensors
 
@@ -36,7 +44,7 @@ class Measurement:
         if copies.trained is None:
             return {}
         if copies.naming == "model":
-            return copies.trained.bare
+            return copies.trained.bare_as_in(copies.average)
         try:
             return self.names.trained
         except CheckpointError:
@@ -58,3 +66,13 @@ class Measurement:
         if not self.trained:
             return Lead()
         return direction.measure_lead(self.names.copies.model.index, self.trained, self.average)
+
+
+def _choose_few(tensors: Copy) -> Copy:
+    """The middle and the last of the matrices, and of the vectors."""
+    names = order.possible_parameters(tensors)
+    chosen: list[str] = []
+    for is_matrix in (True, False):
+        own = [name for name in names if (len(tensors[name].shape) > 1) == is_matrix]
+        chosen += own[(len(own) - 1) // 2 :][:1] + own[-1:]
+    return {name: tensors[name] for name in chosen}

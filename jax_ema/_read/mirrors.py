@@ -4,8 +4,8 @@ from jax_ema._index.candidates import Candidate
 from jax_ema._index.index import Index
 from jax_ema._index.locations import is_within, is_within_any, join, last, parent, relative
 from jax_ema._optimizers import optimizer_states
-from jax_ema._weights import dtypes, wrappers
-from jax_ema._weights.tensors import Shape
+from jax_ema._weights import dtypes, folds, wrappers
+from jax_ema._weights.tensors import Shape, Tensors
 
 # An average may lack the buffers and the frozen weights, but not most of its model.
 MIRROR_SHARE = 0.5
@@ -25,18 +25,21 @@ def find(candidate: Candidate) -> list[Candidate]:
         if _is_own(root, candidate) or is_within_any(root, states):
             continue
         mirror = _take_model_at(root, candidate, states)
-        if mirror and _count_shared(shapes, mirror) > MIRROR_SHARE * len(shapes):
+        if mirror and _count_shared(shapes, mirror.bare_as_in(candidate)) > MIRROR_SHARE * len(
+            shapes
+        ):
             found.append(mirror)
     return found
 
 
 def covers(candidate: Candidate, mirror: Candidate) -> bool:
     """Whether the candidate is large enough to be a copy of its mirror, and no layer of it."""
-    return len(candidate.tensors) >= MIRROR_SHARE * len(mirror.tensors)
+    folded_away = len(mirror.bare) - len(mirror.bare_as_in(candidate))
+    return len(candidate.tensors) >= MIRROR_SHARE * (len(mirror.tensors) - folded_away)
 
 
-def _count_shared(shapes: dict[str, Shape], mirror: Candidate) -> int:
-    return sum(shapes.get(name) == tensor.shape for name, tensor in mirror.bare.items())
+def _count_shared(shapes: dict[str, Shape], mirror: Tensors) -> int:
+    return sum(shapes.get(name) == tensor.shape for name, tensor in mirror.items())
 
 
 def _list_roots(index: Index, names: list[str]) -> list[str]:
@@ -44,7 +47,8 @@ def _list_roots(index: Index, names: list[str]) -> list[str]:
     if not names:
         return []
     roots: dict[str, None] = {}
-    for probe in dict.fromkeys((names[0], names[(len(names) - 1) // 2], names[-1])):
+    probes = dict.fromkeys((names[0], names[(len(names) - 1) // 2], names[-1]))
+    for probe in (form for name in probes for form in (name, *folds.spell_spectral(name))):
         for name in index.by_leaf.get(last(probe), ()):
             if f".{wrappers.skeleton(name)}".endswith(f".{probe}"):
                 roots[_climb(index, name, probe.count(".") + 1)] = None

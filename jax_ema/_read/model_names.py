@@ -15,10 +15,15 @@ class NamesNeeded(CheckpointError):
 
 @dataclasses.dataclass(frozen=True)
 class Names:
-    """Each name with its tensor, if that is known. `ordered` is as in `Weights`."""
+    """Each name with its tensor, if that is known. `ordered` is as in `Weights`.
+
+    `is_stated` is for a list from the caller that no sorting has made, though it is nearly in
+    alphabetical order.
+    """
 
     tensors: Mapping[str, Tensor | None]
     ordered: bool | None
+    is_stated: bool = False
 
     @classmethod
     def of(cls, like: Iterable[str]) -> "Names":
@@ -28,7 +33,11 @@ class Names:
             like = as_weights(like)  # type: ignore[arg-type]
         if isinstance(like, Weights):
             return cls(like.tensors, like.ordered)
-        return cls(names, False if isinstance(like, set | frozenset) else order.judge(names))
+        if isinstance(like, set | frozenset):
+            return cls(names, False)
+        may_be_sorted = list(names) == sorted(names) or order.has_unusual_order(names)
+        is_stated = not isinstance(like, Mapping) and not may_be_sorted
+        return cls(names, order.judge(names), is_stated)
 
     @property
     def known(self) -> Tensors:
@@ -37,12 +46,4 @@ class Names:
 
     def unwrap(self, model: Iterable[str]) -> "Names":
         clean = wrappers.unwrap(self.tensors, model or self.tensors)
-        return Names({clean[name]: tensor for name, tensor in self.tensors.items()}, self.ordered)
-
-
-@dataclasses.dataclass(frozen=True)
-class Named:
-    """An average's tensors under the model's names, with a warning if those are assumed."""
-
-    tensors: Tensors
-    warning: str | None = None
+        return dataclasses.replace(self, tensors={clean[k]: t for k, t in self.tensors.items()})

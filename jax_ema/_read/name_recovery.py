@@ -10,8 +10,8 @@ from jax_ema._index.candidates import Candidate
 from jax_ema._index.claims import Copies
 from jax_ema._index.locations import with_dots
 from jax_ema._read import dot_free, nameless_lists
-from jax_ema._read.model_names import Named, Names
-from jax_ema._weights import order, ties, wrappers
+from jax_ema._read.model_names import Names
+from jax_ema._weights import folds, fragments, order, ties, wrappers
 from jax_ema._weights.tensors import Tensors
 
 
@@ -37,8 +37,8 @@ class NamedCopies:
         if copies.trained is None:
             return {}
         if copies.is_exchanged:
-            full = self.averaged.tensors
-            return self._complete(self._name_partial(copies.trained, full).tensors, full)
+            full = self.averaged
+            return self._complete(self._name_partial(copies.trained, full), full)
         clean = remove_wrappers(copies.trained, self._own_names)
         if self.like or copies.naming != "model" or copies.trained.index.is_jax:
             return clean
@@ -46,33 +46,37 @@ class NamedCopies:
         return wrappers.strip_prefixes(clean, like=wrappers.strip_prefixes(copies.average.tensors))
 
     @functools.cached_property
-    def averaged(self) -> Named:
+    def averaged(self) -> Tensors:
         """The tensors that the average itself holds."""
         if self.copies.is_exchanged:
-            return Named(remove_wrappers(self.copies.average, self._own_names))
+            return remove_wrappers(self.copies.average, self._own_names)
         return self._name_partial(self.copies.average, self.trained)
 
     @functools.cached_property
     def completed(self) -> Tensors:
         """The average, with what it lacks from the trained weights."""
         if self.copies.trained is None or self.copies.is_exchanged:
-            return self.averaged.tensors
-        return self._complete(self.averaged.tensors, self.trained)
+            return self.averaged
+        return self._complete(self.averaged, self.trained)
 
-    def name_list(self, candidate: Candidate, full: Tensors) -> Named:
+    def name_list(self, candidate: Candidate, full: Tensors) -> Tensors:
         """A list of tensors, under the names of the full copy."""
         stored = candidate.require_whole()
         if stored.keys() <= full.keys():
-            return Named(stored)  # The numbers are names: the model is a ParameterList.
+            return stored  # The numbers are names: the model is a ParameterList.
         like = Names(dict.fromkeys(self.listed), True) if self.listed else self.like
         numbered = {(re.findall("[0-9]+", name) or [name])[-1]: t for name, t in stored.items()}
         whole = self.copies.average if self.copies.is_exchanged else self.copies.model
         model = Names(full, is_ordered(whole))
         if like is None and len(self.copies.group_sizes) > 1:
             return nameless_lists.name_groups(numbered, self.copies.group_sizes, model)
-        return nameless_lists.name_list(numbered, model, like)
+        named = nameless_lists.name_list(numbered, model, like)
+        fragments.require_none(named)
+        return named
 
     def require_fit(self, partial: Tensors, full: Tensors) -> None:
+        fragments.require_none(partial, full)
+        full = folds.fold_as_in(partial, full)
         has_strays = not partial.keys() <= full.keys()
         compared = full if has_strays else {name: full[name] for name in partial}
         if problems := differences(partial, compared, ("the average", "the trained weights")):
@@ -82,25 +86,25 @@ class NamedCopies:
                 f"layout={{'ema': {str(self.copies.average)!r}}} (--ema-at)."
             )
 
-    def _name_partial(self, candidate: Candidate, full: Tensors) -> Named:
+    def _name_partial(self, candidate: Candidate, full: Tensors) -> Tensors:
         """The copy that may be partial, under the names of the full one."""
         named, derive = self._name_stored(candidate, full), self.copies.derive
         if derive is None:
             return named
-        self.require_fit(named.tensors, full)
-        return Named({k: derive(full[k], t) for k, t in named.tensors.items()}, named.warning)
+        self.require_fit(named, full)
+        return {name: derive(full[name], tensor) for name, tensor in named.items()}
 
-    def _name_stored(self, candidate: Candidate, full: Tensors) -> Named:
+    def _name_stored(self, candidate: Candidate, full: Tensors) -> Tensors:
         if self.copies.naming == "position":
             return self.name_list(candidate, full)
         if self.copies.naming == "dot-free":
             known = self.listed or full or self._own_names or ()
-            return Named(dot_free.restore_dots(candidate.require_whole(), list(known)))
+            return dot_free.restore_dots(candidate.require_whole(), list(known))
         tensors = self._add_scope(candidate, full)
         if self.copies.buffers:  # It also lists buffers that no state dict has.
             buffers = remove_wrappers(self.copies.buffers, full)
             tensors |= {name: tensor for name, tensor in buffers.items() if name in full}
-        return Named(_spell_like(tensors, full) if candidate.index.whole.spellings else tensors)
+        return _spell_like(tensors, full) if candidate.index.whole.spellings else tensors
 
     def _add_scope(self, candidate: Candidate, full: Tensors) -> Tensors:
         scope = self.copies.scope
@@ -113,6 +117,7 @@ class NamedCopies:
     def _complete(self, partial: Tensors, full: Tensors) -> Tensors:
         """A name that `partial` lacks takes its twin's tensor if it is tied, and else `full`'s."""
         self.require_fit(partial, full)
+        full = folds.fold_as_in(partial, full)
         lacking = {name: tensor for name, tensor in full.items() if name not in partial}
         twins = ties.find_twins(lacking, {name: full[name] for name in partial}) if lacking else {}
         return {name: partial.get(twins.get(name, name), t) for name, t in full.items()}

@@ -10,7 +10,7 @@ import numpy as np
 from jax_ema._errors import CheckpointError, differences, listing
 from jax_ema._optimizers import param_order
 from jax_ema._read import values
-from jax_ema._read.model_names import Named, Names, NamesNeeded
+from jax_ema._read.model_names import Names, NamesNeeded
 from jax_ema._weights import order
 from jax_ema._weights.tensors import Shape, Tensor, Tensors
 
@@ -32,7 +32,7 @@ def is_numbered(names: Collection[str]) -> bool:
     return len(forms) == 1 and {int(match[2]) for match in matches} == set(range(len(names)))
 
 
-def name_list(stored: Tensors, trained: Names, like: Names | None) -> Named:
+def name_list(stored: Tensors, trained: Names, like: Names | None) -> Tensors:
     """Tries each order that could be the list's, and takes the first that nothing contradicts."""
     if set(stored) != set(map(str, range(len(stored)))):
         raise CheckpointError(
@@ -42,22 +42,20 @@ def name_list(stored: Tensors, trained: Names, like: Names | None) -> Named:
         )
     tensors = [stored[str(position)] for position in range(len(stored))]
     like = like and like.unwrap(trained.tensors)
-    is_stated = like is not None and len(like.tensors) == len(tensors)
+    is_full = like is not None and len(like.tensors) == len(tensors)
     errors = []
-    for names in _list_orders(trained, like, is_stated):
+    for names in _list_orders(trained, like, is_full):
         try:
-            return _name_in_order(tensors, names, trained.known, is_stated)
+            return _name_in_order(tensors, names, trained.known, is_full)
         except NamesNeeded as error:
             errors.append(error)
     if not (like and like.ordered) and (found := _name_by_values(tensors, trained)):
-        return Named(
-            found, "its average is a list without names, paired with the weights by value."
-        )
+        return found
     unordered = ", and nothing keeps the model's order: safetensors and sets have none"
     raise errors[0] if errors else _refuse(tensors, unordered)
 
 
-def name_groups(stored: Tensors, sizes: Iterable[int], trained: Names) -> Named:
+def name_groups(stored: Tensors, sizes: Iterable[int], trained: Names) -> Tensors:
     """An optimizer lists its state group by group, each in the model's order."""
     rest = iter(stored.values())
     groups: list[param_order.Shapes] = [[t.shape for t in itertools.islice(rest, n)] for n in sizes]
@@ -65,18 +63,14 @@ def name_groups(stored: Tensors, sizes: Iterable[int], trained: Names) -> Named:
     names = param_order.divide_among_groups(groups, pool)
     if names is None or trained.ordered is False:
         return name_list(stored, trained, None)
-    return Named(
-        name_list(stored, trained, Names(dict.fromkeys(names), True)).tensors,
-        "its optimizer's state is a list without names, taken to be in the model's order within "
-        "each group. Pass like= (--like) to state the order.",
-    )
+    return name_list(stored, trained, Names(dict.fromkeys(names), True))
 
 
-def _list_orders(trained: Names, like: Names | None, is_stated: bool) -> list[Names]:
+def _list_orders(trained: Names, like: Names | None, is_full: bool) -> list[Names]:
     """A real order from the caller stands alone. One that is only sorted comes second."""
     if like and like.ordered:
         return [like]
-    if like and is_stated:
+    if like and is_full:
         trained = _narrow(trained, like)
     return [n for n in (trained, like) if n and n.tensors and n.ordered is not False]
 
@@ -87,25 +81,18 @@ def _narrow(trained: Names, like: Names) -> Names:
     return Names(chosen if len(chosen) == len(like.tensors) else {}, trained.ordered)
 
 
-def _name_in_order(tensors: list[Tensor], names: Names, trained: Tensors, is_stated: bool) -> Named:
-    found = (
-        _name_one_each(tensors, names, trained) if is_stated else _name_by_shapes(tensors, names)
-    )
+def _name_in_order(tensors: list[Tensor], names: Names, trained: Tensors, is_full: bool) -> Tensors:
+    found = _name_one_each(tensors, names, trained) if is_full else _name_by_shapes(tensors, names)
     unconfirmed = _check_values(found, trained)
-    hanging = [] if names.ordered else order.hanging({k: t.shape for k, t in found.items()})
+    shapes = {name: tensor.shape for name, tensor in found.items()}
+    hanging = [] if names.ordered or names.is_stated else order.hanging(shapes)
     if hanging := [name for name in hanging if name in unconfirmed]:
-        return Named(
-            found,
-            "its average is a list without names, paired by an order that may be only "
-            f"alphabetical. {_PASS_LIKE}.{listing('these could change places unnoticed', hanging)}",
+        raise NamesNeeded(
+            "its average is a list without names, and the only order at hand may be merely "
+            f"alphabetical. {_PASS_LIKE}, or the model's own state_dict()."
+            + listing("these could change places", hanging)
         )
-    if is_stated:
-        return Named(found)
-    return Named(
-        found,
-        "its average is a list without names, taken to be in the order of model.parameters(). "
-        "Pass like= (--like) to state the order.",
-    )
+    return found
 
 
 def _name_one_each(tensors: list[Tensor], names: Names, trained: Tensors) -> Tensors:

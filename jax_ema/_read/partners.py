@@ -160,7 +160,7 @@ def _with_trained(claim: Claim, trained: Candidate, **changes: str) -> Claim:
 
 
 def _share_names(a: Candidate, b: Candidate) -> bool:
-    return not a.skeletons.isdisjoint(b.skeletons)
+    return not a.skeletons.isdisjoint(b.skeletons.union(b.bare_as_in(a)))
 
 
 def _read_hint(location: str, key: str) -> _Hint:
@@ -237,11 +237,11 @@ def _fits_neighbour(claim: Claim, neighbour: Candidate, hint: _Hint) -> bool:
     is_layer = neighbour.location not in containers and len(average.skeletons) <= _LAYER_TENSORS
     if is_layer and hint is _Hint.NONE:
         return False
-    return average.skeletons <= neighbour.skeletons
+    return neighbour.has_all_names(average)
 
 
 def _mirrors_whole(average: Candidate, model: Candidate) -> bool:
-    shared = average.skeletons & model.skeletons
+    shared = average.skeletons & model.skeletons.union(model.bare_as_in(average))
     return len(shared) > mirrors.MIRROR_SHARE * len(average.skeletons) and mirrors.covers(
         average, model
     )

@@ -104,6 +104,8 @@ def _list_decided(decision: Decision) -> Iterator[Aside]:
             yield Aside(average.copies.average, "ema", reason)
     for average in averages:
         yield from _list_companions(average)
+    for idle in decision.idle.values():
+        yield Aside(idle.copies.average, "other", "It is stored as an average, and never acted.")
     if decision.usual and not averages:
         for model in (decision.usual.weights, *decision.usual.rivals):
             yield Aside(model, decision.usual.role, decision.usual.reason)

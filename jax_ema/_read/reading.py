@@ -5,11 +5,13 @@ import gc
 import os
 from collections.abc import Iterable, Iterator, Mapping
 
+from jax_ema._errors import ArgumentError
 from jax_ema._formats import opening
 from jax_ema._index.index import Index
 from jax_ema._read import replicas
 from jax_ema._read.checkpoint import Checkpoint
 from jax_ema._read.decide import decide
+from jax_ema._read.decision import Stated
 from jax_ema._read.evidence import Evidence
 from jax_ema._read.model_names import Names
 
@@ -21,7 +23,9 @@ def read(
     layout: str | Mapping[str, str] | None = None,
     at: str | None = None,
     step: int | None = None,
-    unreplicate: bool = False,
+    unreplicate: bool = True,
+    decay: float | None = None,
+    exchanged: bool | None = None,
 ) -> Checkpoint:
     """Opens a PyTorch or JAX checkpoint, without PyTorch. No code from the file runs.
 
@@ -35,7 +39,11 @@ def read(
             "student"}`. By default the layout is recognised.
         at: The location of a part of the file to read in place of the whole.
         step: The step to take from a folder of Orbax steps; by default the latest finished one.
-        unreplicate: Drop the device axis that `pmap` left on every leaf, if there is one.
+        unreplicate: Whether to drop the device axis that `pmap` left on every leaf, if it did.
+        decay: The average's decay, if the file does not store it. It is asked for where the average
+            started at zero and lacks its debiasing, as `optax.ema`'s state does.
+        exchanged: Whether the script swapped the two copies for the save, which puts the average
+            under the model's names. It is asked for where the values contradict the names.
 
     Returns:
         The checkpoint, from which `ema()`, `online()` and `weights()` take a copy.
@@ -43,13 +51,15 @@ def read(
     Raises:
         CheckpointError: The file is missing, damaged or ambiguous.
     """
-    names = None if like is None else Names.of(like)
+    if decay is not None and not 0 <= decay < 1:
+        raise ArgumentError(f"decay must be at least 0 and below 1, not {decay!r}.")
+    stated = Stated(None if like is None else Names.of(like), decay, exchanged)
     with _pause_collector():
         index = Index.of(opening.open_address(path, step))
         index = replicas.drop_axis(index) if unreplicate else replicas.mark(index)
         if at:
             index = index.within(index.resolve(at))
-        return Checkpoint(decide(Evidence(index, layout), names))
+        return Checkpoint(decide(Evidence(index, layout), stated))
 
 
 @contextlib.contextmanager

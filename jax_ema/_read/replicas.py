@@ -23,26 +23,27 @@ _PER_DEVICE = {"mean", "var", "average", "hidden", "batch_stats"}
 
 def mark(index: Index) -> Index:
     """The index, with the length of its device axis if it has one."""
-    tensors = _list_shaped(index)
-    length = _find_common_length(tensors)
-    if length is None or not _are_replicas(tensors, length):
+    length = _find_device_count(index)
+    if length is None:
         return index
     return dataclasses.replace(index, contents=dataclasses.replace(index.contents, replicas=length))
 
 
 def drop_axis(index: Index) -> Index:
-    """The index of one device's copy. One that has no such axis comes back as it is."""
+    """The index of one device's copy. What this package exported stays as it was written."""
+    if not index.contents.metadata.keys().isdisjoint({"weights", "snapshot"}):
+        return mark(index)
+    if _find_device_count(index) is None:
+        return index
+    single = {t: _take_first(name, t, index) for name, t in _list_shaped(index).items()}
+    contents = _replace_in_contents(index.contents, single)
+    return Index.of(dataclasses.replace(contents, dropped_replicas=True))
+
+
+def _find_device_count(index: Index) -> int | None:
     tensors = _list_shaped(index)
     length = _find_common_length(tensors)
-    if length is None:
-        return index
-    if not _are_replicas(tensors, length):
-        raise CheckpointError(
-            f"The leaves of {index.path} do not repeat along their first axis, so that is no "
-            "device axis: it may be seeds under vmap. Omit unreplicate (--unreplicate)."
-        )
-    single = {t: _take_first(name, t, index) for name, t in tensors.items()}
-    return Index.of(_replace_in_contents(index.contents, single))
+    return length if length is not None and _are_replicas(tensors, length) else None
 
 
 def _list_shaped(index: Index) -> Tensors:
@@ -101,8 +102,8 @@ def _take_first(name: str, tensor: Tensor, index: Index) -> Tensor:
         is_equal = functools.partial(np.array_equal, array[0], equal_nan=True)
         if _is_shared(name, tensor) and not all(map(is_equal, array[1:])):
             raise CheckpointError(
-                f"{name} differs between the devices of {index.path}. Omit unreplicate "
-                "(--unreplicate), and choose among them yourself."
+                f"{name} differs between the devices of {index.path}. Pass unreplicate=False "
+                "(--no-unreplicate), and choose among them yourself."
             )
         return np.array(array[0])
 

@@ -1,41 +1,52 @@
 """What `jax-ema inspect` shows, as a view of the decision."""
 
 import collections
+import dataclasses
 import math
 from collections.abc import Iterable
 from typing import Any
 
 from jax_ema._errors import CheckpointError
-from jax_ema._index import keywords, siblings
+from jax_ema._index import siblings
 from jax_ema._index.candidates import Candidate
 from jax_ema._index.claims import Bookkeeping
-from jax_ema._index.index import Index
 from jax_ema._layouts import table
 from jax_ema._optimizers import chain_source, optimizer_states
 from jax_ema._optimizers.optimizer_states import Optimizer
-from jax_ema._read import decision_warnings, weight_facts
+from jax_ema._read import (
+    batch_statistics,
+    debiasing,
+    decision_refusals,
+    decision_warnings,
+    weight_facts,
+)
+from jax_ema._read.checkpoint import Checkpoint
 from jax_ema._read.decision import Average, Decision
 from jax_ema._read.model_names import NamesNeeded
 from jax_ema._weights import wrappers
 
 _MECHANICS = ("foreach", "capturable", "differentiable", "fused")  # These change no result.
-_MOST_BESIDE = 8
 
 
-def make(decision: Decision) -> dict[str, Any]:
+def make(ckpt: Checkpoint) -> dict[str, Any]:
+    """As values that JSON can hold."""
+    decision = ckpt._decision
     index, averages = decision.index, list(decision.averages.values())
     found: dict[str, Any] = {"copies": [], "warnings": [], "needs_like": False}
     for name, average in decision.averages.items():
-        _add_average(found, name, average)
+        _add_average(found, decision, name, average)
     if not averages:
         _add_usual(found, decision)
     found["warnings"] += decision_warnings.for_file(decision)
-    found["warnings"] += decision_warnings.for_replicas(decision)
+    found["warnings"] += [average.idle for average in decision.idle.values()]
     optimizers = optimizer_states.read_all(index.whole)
     main = decision.default or next(iter(averages), None)
     preset = (main and main.claim.bookkeeping.preset) or table.get(decision.layout).preset
     return found | {
         "path": str(index.path),
+        "framework": ckpt.framework,
+        "step": ckpt.step,
+        "parts": list(map(dataclasses.asdict, ckpt.parts)),
         "container": index.contents.format,
         "layout": decision.layout,
         "names": list(decision.averages),
@@ -48,21 +59,16 @@ def make(decision: Decision) -> dict[str, Any]:
     }
 
 
-def list_averages_beside(index: Index) -> list[str]:
-    """The siblings of a file that are named as an average."""
-    return list(filter(keywords.says_ema, siblings.list_weight_files(index)))[:_MOST_BESIDE]
-
-
-def _add_average(found: dict[str, Any], name: str, average: Average) -> None:
+def _add_average(found: dict[str, Any], decision: Decision, name: str, average: Average) -> None:
     copies, names, clean = average.copies, average.names, None
-    if average.claim.fault:
-        found["warnings"].append(average.claim.fault)
     try:
+        if cause := decision_refusals.for_average(decision, average):
+            found["warnings"].append(cause)
         if copies.trained and not copies.is_exchanged:
-            names.require_fit(names.averaged.tensors, names.trained)
-        found["warnings"] += decision_warnings.for_average(average, names.averaged.tensors)
-        found["needs_like"] |= names.averaged.warning is not None
-        clean = names.trained or names.averaged.tensors
+            names.require_fit(names.averaged, names.trained)
+        found["warnings"] += decision_warnings.for_average(average)
+        clean = names.trained or names.averaged
+        batch_statistics.choose(average, debiasing.correct(average, decision.stated.decay), None)
     except CheckpointError as error:
         found["warnings"].append(str(error))
         found["needs_like"] |= isinstance(error, NamesNeeded)
@@ -78,18 +84,20 @@ def _add_average(found: dict[str, Any], name: str, average: Average) -> None:
 def _add_usual(found: dict[str, Any], decision: Decision) -> None:
     usual, clean = decision.usual, None
     assert usual is not None
-    if usual.role != "online":
+    if cause := decision_refusals.for_usual(decision, usual):
+        found["warnings"].append(cause)
+    elif usual.role != "online":
         unsure = "the file does not say whether its weights are averaged or trained."
         found["warnings"] += decision_warnings.for_rivals(usual) or [unsure]
     try:
-        clean = weight_facts.name_sole(usual, decision.like)
+        clean = weight_facts.name_sole(usual, decision.stated.like)
     except CheckpointError as error:
         found["warnings"].append(str(error))
     role = "online" if usual.role == "online" else "unlabelled"
     found["copies"].append(
         _describe_copy(usual.weights, clean, Bookkeeping()) | {"role": role, "name": None}
     )
-    if beside := list_averages_beside(decision.index):
+    if beside := siblings.list_averages(decision.index):
         found["warnings"].append(f"by its name, an average lies beside it: {', '.join(beside)}.")
 
 

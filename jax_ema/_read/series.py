@@ -4,10 +4,12 @@ import collections
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from jax_ema._errors import CheckpointError, listing, warn
 from jax_ema._formats import folder_format, shards
 from jax_ema._formats.orbax import folders
+from jax_ema._optimizers import optimizer_states
 from jax_ema._read import values
 from jax_ema._read.checkpoint import Checkpoint
 from jax_ema._read.decide import decide
@@ -25,22 +27,61 @@ _ONE_RUN = "Move one run's checkpoints into a folder of their own."
 _NOTHING, _WEIGHTS, _AVERAGE, _BOTH = range(4)
 
 
-def open_series(address: addresses.Address, read: Callable[[Path], Checkpoint]) -> Series:
+def open_series(
+    address: addresses.Address,
+    read: Callable[[Path], Checkpoint],
+    step: int | None = None,
+    last: int | None = None,
+) -> Series:
     """Opens each checkpoint's index. It is empty if the folder has none.
 
     Files of an optimizer or of another model are passed over. One without a number, such as
-    `last.ckpt`, counts if it stores a later step than the others.
+    `last.ckpt`, counts if it stores a later step than the others. The series ends at `step`, and
+    begins with the `last` few before that, of which none may be damaged.
     """
     opened, damaged = _open_all(_list_members(address), read)
     numbered = {path: ckpt for path, ckpt in opened.items() if _NUMBER.search(_stem(path))}
-    chosen = _choose_fullest(numbered or opened)
-    patterns = set(map(_name_pattern, chosen))
+    series = _sort(_choose_fullest(numbered or opened))
+    patterns = set(map(_name_pattern, series))
+    if numbered and series:
+        series |= _find_later(series, {p: ckpt for p, ckpt in opened.items() if p not in numbered})
+    paths = list(series) if step is None or not series else _end_at(step, series)
+    paths = paths[-last:] if last else paths
     for path, error in damaged.items():
-        if _name_pattern(path) in patterns:
-            warn(f"{path} is left out of the run. {error}")
-    series = _sort(chosen)
-    rest = {path: ckpt for path, ckpt in opened.items() if path not in numbered}
-    return share_warnings(series | _find_later(series, rest) if numbered and series else series)
+        if _name_pattern(path) not in patterns:
+            continue
+        if last and _lies_among(path, paths, is_open_ended=step is None):
+            raise CheckpointError(
+                f"{error}\nIt is one of the last {last}. Name the others in turn."
+            )
+        warn(f"{path} is left out of the run. {error}")
+    return share_warnings({path: series[path] for path in paths})
+
+
+def _end_at(step: int, series: Series) -> list[Path]:
+    paths = list(series)
+    numbers = find_name_numbers(paths) or []
+    for steps in ([ckpt.step for ckpt in series.values()], numbers):
+        if step in steps:
+            return paths[: list(steps).index(step) + 1]
+    raise CheckpointError(
+        f"No checkpoint in {paths[0].parent} has the step {step}. Pass the step of one of them."
+        + listing("they are", (path.name for path in paths))
+    )
+
+
+def _lies_among(path: Path, paths: list[Path], is_open_ended: bool) -> bool:
+    first, own, final = map(_list_whole_numbers, (paths[0], path, paths[-1]))
+    return first <= own and (is_open_ended or own <= final)
+
+
+def sort_by_step(named: list[tuple[str, Checkpoint]]) -> list[tuple[str, Checkpoint]]:
+    """Oldest first, if each shows a step of its own. A shell puts step_10000 before step_9000."""
+    in_names = [NAMED_STEP.search(ckpt.path.name) for _, ckpt in named]
+    for steps in ([c.step for _, c in named], [match and int(match[1]) for match in in_names]):
+        if None not in steps and len(set(steps)) == len(named):
+            return [named[at] for at in sorted(range(len(named)), key=lambda at: steps[at] or 0)]
+    return named
 
 
 def share_warnings(series: Series) -> Series:
@@ -72,7 +113,7 @@ def narrow_to_params(ckpt: Checkpoint) -> Checkpoint:
     if not _saves_only_params(ckpt):
         return ckpt
     decision = ckpt._decision
-    return Checkpoint(decide(Evidence(decision.index.within("params"), None), decision.like))
+    return Checkpoint(decide(Evidence(decision.index.within("params"), None), decision.stated))
 
 
 def narrow_together(ckpts: list[Checkpoint]) -> list[Checkpoint]:
@@ -164,11 +205,14 @@ def _sort(chosen: Series) -> Series:
 
 
 def _find_places(chosen: Series) -> Iterable[tuple[int, ...]]:
-    if numbers := find_name_numbers(list(chosen)):
-        return [(number,) for number in numbers]
+    numbers = [(number,) for number in find_name_numbers(list(chosen)) or ()]
     steps = [(ckpt.step,) for ckpt in chosen.values() if ckpt.step is not None]
-    if len(set(steps)) == len(chosen):
+    is_named = all(NAMED_STEP.search(path.name) for path in chosen)
+    if len(set(steps)) == len(chosen) and not is_named:
+        _require_one_count(chosen, steps, numbers)
         return steps
+    if numbers:
+        return numbers
     if len(set(map(_name_pattern, chosen))) > 1:
         raise CheckpointError(
             "Neither the names nor the contents of these checkpoints give their order. If they are "
@@ -176,6 +220,18 @@ def _find_places(chosen: Series) -> Iterable[tuple[int, ...]]:
             f"its name, as in step_500.pt.{listing('they are', map(str, chosen))}"
         )
     return map(_list_whole_numbers, chosen)
+
+
+def _require_one_count(chosen: Series, steps: list[Any], numbers: list[Any]) -> None:
+    """A bare number may be a rank or a seed. But an optimizer's count may also start again."""
+    by_number = [step for _, step in sorted(zip(numbers, steps, strict=False))]
+    indexes = (ckpt._decision.index.whole for ckpt in chosen.values())
+    if by_number != sorted(by_number) and not all(map(optimizer_states.list_script_steps, indexes)):
+        raise CheckpointError(
+            "The numbers in these names and the optimizers' counts give different orders. Put each "
+            "one's step in its name, as in step_500.pt."
+            + listing("counts", (f"{path.name}: {ckpt.step}" for path, ckpt in chosen.items()))
+        )
 
 
 def _choose_one(twins: Series) -> Path:

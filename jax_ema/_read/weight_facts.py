@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -32,8 +33,8 @@ class _Parameters(NamedTuple):
 
 
 def of_sole(decision: Decision, sole: Sole) -> Weights:
-    tensors = name_sole(sole, decision.like)
-    return _make(decision.index, tensors, sole.role, [sole.weights], decision.like, None)
+    tensors = name_sole(sole, decision.stated.like)
+    return _make(decision.index, tensors, sole.role, [sole.weights], decision.stated.like, None)
 
 
 def name_sole(sole: Sole, like: Names | None) -> Tensors:
@@ -50,7 +51,7 @@ def of_pair(decision: Decision, average: Average, role: Role, tensors: Tensors) 
         decision.index, tensors, role, [copies.average, copies.model], names.like, names
     )
     stored = average.claim.bookkeeping
-    own = set(names.averaged.tensors.values())
+    own = set(names.averaged.values())
     borrowed = sum(tensor not in own for tensor in tensors.values())
     origin = dataclasses.replace(weights._origin, borrowed=borrowed)
     return dataclasses.replace(
@@ -95,7 +96,7 @@ def _add_parameters(weights: Weights, parameters: _Parameters) -> Weights:
 
 def _is_ordered(model: Candidate, pair: NamedCopies | None) -> bool | None:
     if pair and pair.copies.naming == "position" and not (pair.copies.trained or pair.listed):
-        return None if pair.averaged.warning else True
+        return True
     return name_recovery.is_ordered(model)
 
 
@@ -132,7 +133,12 @@ def _describe_origin(checkpoint: Index, sources: list[Candidate]) -> Origin:
     if whole.members:
         folders.append(whole.path)
     title = last(model.full_location) or folders[0].name
-    origin = Origin(tuple(dict.fromkeys(folders)), title, sources[0].describe(checkpoint.whole))
+    origin = Origin(
+        tuple(dict.fromkeys(folders)),
+        title,
+        sources[0].describe(checkpoint.whole),
+        find_step=functools.partial(optimizer_states.find_step, whole),
+    )
     return _add_structure(origin, model) if model.index.is_jax else origin
 
 
@@ -196,11 +202,11 @@ def _infer_parameters(
         return None
     with contextlib.suppress(CheckpointError):
         if pair and pair.copies.naming == "position" and not pair.copies.derive:
-            return _Parameters(pair.averaged.tensors, pair.averaged.warning is None)
+            return _Parameters(pair.averaged, True)
         if ordered is not False and (optimized := _list_optimized(model, tensors)):
             return optimized
-        if pair and len(pair.averaged.tensors) < len(tensors):
-            return _Parameters(list(filter(pair.averaged.tensors.__contains__, tensors)), False)
+        if pair and len(pair.averaged) < len(tensors):
+            return _Parameters(list(filter(pair.averaged.__contains__, tensors)), False)
     return None
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from jax_ema._convert import loading
-from jax_ema._core import decay
+from jax_ema._core.decay import whole
 from jax_ema._core.paths import Path
 from jax_ema._errors import CheckpointError, differences, listing, warn
 from jax_ema._index.locations import join
@@ -29,13 +29,15 @@ def find_other_average(path: Address, step: int | None) -> str | None:
     return next((str(average.copies.average) for average in others), None)
 
 
-def describe(path: Address, at: str | None, count: int | None) -> Adoption:
-    ckpt = read(path, layout=None if at is None else {"ema": at})
+def describe(path: Address, at: str | None, count: int | None, decay: float | None) -> Adoption:
+    layout = None if at is None else {"ema": at}
+    ckpt = read(path, layout=layout, unreplicate=False, decay=decay)
     decision = ckpt._decision
     if not decision.averages:
         raise CheckpointError(
-            f"No average was found in {ckpt.path}. Pass at= its location, or start a new one with "
-            "restore(init_ema_from=...)." + decision.index.list_choices("tensors are at")
+            f"No average that has acted was found in {ckpt.path}. Pass at= its location, or start "
+            "a new one with restore(init_ema_from=...)."
+            + decision.index.list_choices("tensors are at")
         )
     average = decision.default
     if average is None or len(ckpt.names) > 1:
@@ -61,7 +63,7 @@ def _settle_count(ckpt: Checkpoint, given: int | None) -> int:
             f"{ckpt.path} has neither a count for its average nor a step. Pass count=, the number "
             "of updates so far."
         )
-    return decay.whole("count", count, 0)
+    return whole("count", count, 0)
 
 
 def _load(ckpt: Checkpoint, wanted: dict[Path, Any], name: str) -> dict[Path, Any]:
@@ -90,7 +92,7 @@ def _match_names(wanted: Collection[Path], stored: Collection[str]) -> dict[Path
 def _warn_of_dropped(ckpt: Checkpoint, rest: dict[str, Tensor]) -> None:
     """What the old average only borrowed from the trained weights is not lost."""
     average = ckpt._decision.default
-    own = set(average.names.averaged.tensors.values()) if average else set()
+    own = set(average.names.averaged.values()) if average else set()
     if lost := [name for name, t in rest.items() if t in own and dtypes.is_inexact(t.dtype)]:
         warn(
             f"The link does not cover all that {ckpt.path} averaged. For the rest, the trained "

@@ -23,9 +23,8 @@ def load(
     """`read` has the caller's path and arguments."""
     tree, ckpt = paths.split_nnx(like)[0], read()
     name = _settle_name(ckpt, tree) if name is None and like is not None else name
-    shapes = {getattr(leaf, "shape", ()) for leaf in paths.named(tree).values()}
-    if ckpt._has_unwanted_replicas(name, shapes):
-        read = functools.partial(read, unreplicate=True)
+    if _wants_device_axis(ckpt, name, tree):
+        read = functools.partial(read, unreplicate=False)
         ckpt = read()
     average = ckpt._decision.get_average(name)
     if average is not None and _is_ours(ckpt, average):
@@ -39,6 +38,15 @@ def load(
             "Use pytorch.to_flax(read(path).ema(), like)."
         )
     return loading.load_tree(weights) if like is None else loading.load_into(like, weights, edits)
+
+
+def _wants_device_axis(ckpt: Checkpoint, name: str | None, tree: Any) -> bool:
+    """Whether `like` is replicated too, where `read` has dropped `pmap`'s axis."""
+    if not ckpt._decision.index.whole.contents.dropped_replicas:
+        return False
+    shapes = {getattr(leaf, "shape", ()) for leaf in paths.named(tree).values()}
+    stored = {tensor.shape for tensor in ckpt._decision.get_model(name).tensors.values()}
+    return not stored <= shapes and stored <= {shape[1:] for shape in shapes}
 
 
 def _settle_name(ckpt: Checkpoint, tree: Any) -> str | None:

@@ -17,7 +17,7 @@ from jax_ema._errors import CheckpointError, listing
 from jax_ema._formats.torch import dcp
 from jax_ema._index import keywords
 from jax_ema._index.index import Index
-from jax_ema._index.locations import last, parent, parse
+from jax_ema._index.locations import is_within_any, last, parent, parse
 from jax_ema._optimizers import optimizer_states, schedulers
 from jax_ema._optimizers.optimizer_states import Group, Optimizer
 from jax_ema._read.checkpoint import Checkpoint
@@ -30,6 +30,7 @@ from jax_ema._runs import (
     optax_counters,
     torch_counters,
     torch_run,
+    tx_check,
     tx_probe,
 )
 from jax_ema._runs.file_editing import PASS_LIKE, Replacement
@@ -39,8 +40,6 @@ from jax_ema._runs.torch_counters import Numbers, SchedulerAdvance
 from jax_ema._runs.torch_run import Parameter, Run
 from jax_ema._weights import folds, ties
 from jax_ema._weights.tensors import Tensor, Tensors
-
-_MOST_LISTED = 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +75,7 @@ class _Edit(NamedTuple):
 
     files: RunFiles
     carried: list[str]
-    stuck: list[str]
+    stuck: dict[str, str]
 
 
 def export_run(
@@ -92,14 +91,17 @@ def export_run(
     tx: Any = None,
     step: int | None = None,
     counters: Mapping[str, float] | None = None,
+    overwrite: bool = False,
+    keep: str | Iterable[str] = (),
 ) -> list[str]:
     """The inverse of `resume`: writes a checkpoint that the unchanged PyTorch script loads.
 
     It is a copy of `like` with new weights, average, optimizer state, counters and learning rate.
-    A warning names what could not be moved on. A failure leaves what was at `path`.
+    An average, an epoch or a scheduler that cannot be moved on is refused. A failure leaves
+    what was at `path`.
 
     Args:
-        path: The file or folder to write. It may be `like` itself, and a file may be a URL.
+        path: The file or folder to write. A file may be a URL.
         model: The NNX or Equinox model, or Linen's variables.
         optimizer: The `nnx.Optimizer`, or the Optax state.
         like: What the script wrote after at least one step: a `torch.save` file, or a folder such
@@ -111,29 +113,43 @@ def export_run(
         optimizer_at: As `optimizer` in `resume`.
         tx: Gives the rate under a `LambdaLR`, whose function no file holds. NNX knows its own.
         step: The steps taken so far, if the state does not count them.
-        counters: Further numbers to set, by their locations, such as `{"epoch": 12}`.
+        counters: Further numbers to set, by their locations, such as `{"epoch": 12}`. A scheduler
+            that counts epochs follows the new epoch.
+        overwrite: Whether to replace what is at `path`, which may then be `like` itself.
+        keep: The locations of averages, counters and schedulers that may stay behind.
 
     Returns:
         The entries that were carried over unchanged, and not understood.
 
     Raises:
-        CheckpointError: The run does not fit `like`, or `path` cannot be replaced safely.
+        CheckpointError: The run does not fit `like`, something in it would stay behind, or `path`
+            exists or cannot be replaced safely.
     """
     ckpt = like if isinstance(like, Checkpoint) else read(like)
-    run = Run.of(ckpt._without_siblings(), name, model, rules, unused_allowed=True)
-    indexes = _list_files(run)
     ours, names = _JaxRun.of(model, optimizer, tx, step), torch_run.flatten_names(param_names)
+    ckpt = ckpt._without_siblings()
+    run = Run.of(
+        ckpt._with_idle() if states.find(ours.state) else ckpt, name, model, rules, is_export=True
+    )
     given = dict(zip(map(parse, counters or {}), (counters or {}).values(), strict=True))
     edits = [
         _edit_file(dataclasses.replace(run, index=index), ours, optimizer_at, names, given)
-        for index in indexes
+        for index in _list_files(run)
     ]
-    edits[0].files.write(path, twins=[edit.files for edit in edits[1:]])
-    carried = list(dict.fromkeys(entry for edit in edits for entry in edit.carried))
-    stuck = list(dict.fromkeys(line for edit in edits for line in edit.stuck))
-    _warn_of_leftovers(run, stuck + _list_stale_averages(run, ours), given, carried)
+    stuck = {location: why for edit in edits for location, why in edit.stuck.items()}
+    _require_moved_on(stuck, list(map(parse, [keep] if isinstance(keep, str) else keep)))
+    edits[0].files.write(path, [edit.files for edit in edits[1:]], overwrite)
     run.issue_warnings()
-    return carried
+    return list(dict.fromkeys(entry for edit in edits for entry in edit.carried))
+
+
+def _require_moved_on(stuck: Mapping[str, str], kept: list[str]) -> None:
+    if left := [location for location in stuck if not is_within_any(location, kept)]:
+        raise CheckpointError(
+            "These would stay as they are in like, beside the new weights. Settle each as its line "
+            f"says or, if that does no harm, pass keep={[*kept, *left]}."
+            + listing("left behind", (f"{location}: {stuck[location]}" for location in left))
+        )
 
 
 def _edit_file(
@@ -149,10 +165,12 @@ def _edit_file(
     parameters = run.place_parameters(found, ours.keys, param_names)
     crossings = moments.pair_up(run, parameters, ours.state, ours.keys, PASS_LIKE)
     probe = tx_probe.Probe(ours.tx, ours.params, ours.keys, crossings, ours.step)
-    tx_probe.require_kind(probe, crossings, PASS_LIKE)
-    run.warnings.extend(tx_probe.list_rule_differences(crossings))
+    tx_check.require_kind(probe, crossings, PASS_LIKE)
+    run.warnings.extend(tx_check.list_warnings(crossings))
 
-    numbers, stuck = _advance_counters(run, found, crossings, probe, ours.state)
+    numbers, stuck = _advance_counters(run, found, crossings, probe, ours.state, given)
+    if run.find_step(found) != ours.step:
+        stuck |= _list_stale_averages(run, ours)
     rates = {parent(key): value for key, value in numbers.items() if last(key) == "lr"}
     tensors = list(moments.export_moments(run, crossings, ours.state, rates))
     known = [*(o.location for o in found), *schedulers.locate(run.index)]
@@ -229,8 +247,13 @@ def _count_steps(state: Any, holder: Any) -> int:
 
 
 def _advance_counters(
-    run: Run, found: list[Optimizer], crossings: list[Crossing], probe: tx_probe.Probe, state: Any
-) -> tuple[Numbers, list[str]]:
+    run: Run,
+    found: list[Optimizer],
+    crossings: list[Crossing],
+    probe: tx_probe.Probe,
+    state: Any,
+    given: Numbers,
+) -> tuple[Numbers, dict[str, str]]:
     """The new steps and learning rates, and what could not be moved on."""
 
     def measure_rate(group: Group, step: int) -> float:
@@ -238,7 +261,7 @@ def _advance_counters(
         return next((probe.measure_rate(crossing, group, step) for crossing in own), math.nan)
 
     then = run.find_step(found)
-    advance = SchedulerAdvance(run.index, found, then, probe.step, measure_rate)
+    advance = SchedulerAdvance(run.index, found, then, probe.step, measure_rate, given)
     advance.run()
     numbers = advance.numbers | torch_counters.advance_steps(run.index, found, then, probe.step)
     # An optimizer that was started anew in JAX has taken fewer steps than the run.
@@ -265,7 +288,7 @@ def _export_average(
     run: Run, exported: _Exported, parameters: Mapping[str, Parameter]
 ) -> Iterator[Replacement]:
     average = exported.average
-    old = companions.add_prefix(exported.prefix, average.names.averaged.tensors)
+    old = companions.add_prefix(exported.prefix, average.names.averaged)
     new = _name_tensors(run, run.carry_back(run.model.values() | exported.leaves))
     is_kin = keywords.says_ema if len(run.ckpt.names) == 1 else lambda key: False
     yield from file_editing.list_replacements(run.ckpt._decision, old, new, is_kin)
@@ -299,25 +322,26 @@ def _list_averages(run: Run, ours: _JaxRun) -> Iterator[_Exported]:
             yield _Exported(average, prefix, leaves, count)
 
 
-def _list_stale_averages(run: Run, ours: _JaxRun) -> list[str]:
+def _list_stale_averages(run: Run, ours: _JaxRun) -> dict[str, str]:
     """The other averages of the exported weights, which now lag behind them."""
     decision = run.ckpt._decision
     models = list(run.models.values()) or [decision.get_model(run.name)]
     sources = _match_averages(run, states.names_in(states.find(ours.state))).values()
     exported = [decision.get_average(k) for own in sources for k in run.list_parts(own).values()]
-    return [
-        f"{average.copies.average} and its count: tx has no average named {name!r}"
+    return {
+        average.copies.average.location: (
+            f"it is an old average. Give tx one named {name!r}, as with jax_ema.ema(...)"
+        )
         for name, average in decision.averages.items()
         if any(map(average.copies.model.is_same, models)) and average not in exported
-    ]
+    }
 
 
 def _match_averages(run: Run, ours: list[str]) -> Mapping[str, str | None]:
     """The file's name for each of Optax's averages that is exported."""
     if not ours or not run.ckpt.names:
-        if ours or run.ckpt.names:
-            side = "like" if ours else "The Optax state"
-            run.warnings.append(f"{side} has no average, so none is exported.")
+        if ours:
+            run.warnings.append("like has no average, so none is exported.")
         return {}
     sources = run.match_averages(ours)
     if named := {name: source for name, source in sources.items() if name == source}:
@@ -328,15 +352,6 @@ def _match_averages(run: Run, ours: list[str]) -> Mapping[str, str | None]:
             "Give those to export the file's names."
         )
     return sources
-
-
-def _warn_of_leftovers(run: Run, stuck: list[str], given: Numbers, carried: list[str]) -> None:
-    stuck = [line for line in stuck if line.partition(":")[0] not in given]
-    lists = (
-        listing("These were not moved on; counters= sets any number", stuck),
-        listing("These were carried over unchanged", carried[:_MOST_LISTED]),
-    )
-    run.warnings.extend(text.strip() for text in lists if text)
 
 
 def _name_tensors(run: Run, exported: Tensors) -> Tensors:

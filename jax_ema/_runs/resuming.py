@@ -1,7 +1,8 @@
 """`resume`: a PyTorch training run, continued in Optax."""
 
+import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -13,13 +14,24 @@ from jax_ema._convert.rules import Rule
 from jax_ema._core import decay, paths, placement
 from jax_ema._core import state as states
 from jax_ema._core.paths import Path
-from jax_ema._errors import CheckpointError, listing, warn
-from jax_ema._optimizers import optimizer_states
+from jax_ema._errors import CheckpointError, listing
+from jax_ema._optimizers import group_settings, optimizer_states
 from jax_ema._optimizers.optimizer_states import Optimizer
 from jax_ema._read.checkpoint import Checkpoint
 from jax_ema._read.decision import Average
 from jax_ema._read.reading import read
-from jax_ema._runs import average_check, companions, moments, optax_counters, torch_run, tx_probe
+from jax_ema._runs import (
+    average_check,
+    changes,
+    companions,
+    moments,
+    optax_counters,
+    parameter_check,
+    torch_run,
+    tx_check,
+    tx_probe,
+)
+from jax_ema._runs.changes import Difference
 from jax_ema._runs.moments import Crossing
 from jax_ema._runs.torch_run import Run
 from jax_ema._weights.tensors import Tensor
@@ -41,6 +53,7 @@ def resume(
     param_names: Iterable[Any] | None = None,
     optimizer: str | Sequence[str] | Literal[False] | None = None,
     step: int | None = None,
+    changed: str | Iterable[str] = (),
 ) -> tuple[Any, Any]:
     """Continues a PyTorch run: the weights, the average, the optimizer's state and the step.
 
@@ -49,8 +62,8 @@ def resume(
 
     Args:
         ckpt: From `read`, or a path.
-        tx: The Optax counterpart of the run's optimizer. All hyperparameters come from here, and a
-            warning names those that are not the file's.
+        tx: The Optax counterpart of the run's optimizer. All hyperparameters come from here, and
+            they must be the file's, unless `changed` names them.
         like: The model, as in `to_flax`.
         name: Which average, and with it which model, where the file has several. An average in `tx`
             that has the name of another of that model's takes that one.
@@ -61,6 +74,11 @@ def resume(
         optimizer: Its location, where the file has several, or a list of them, as for Muon beside
             AdamW. False starts a new one.
         step: The steps taken so far, where the file does not say.
+        changed: What differs from the file on purpose: "learning_rate", "weight_decay", "betas",
+            "eps", "momentum", "nesterov", "dampening", "alpha" or "maximize"; "decay" for the
+            average's rule; "frozen" to train what PyTorch did not; "steps" to give parameters that
+            took fewer steps the others' bias correction; "optimizer" for a `tx` that cannot be
+            checked; or a key of the file's optimizer that is not understood.
 
     Returns:
         The model and its optimizer, ready for the next step.
@@ -70,7 +88,7 @@ def resume(
             order or the step open.
     """
     ckpt = ckpt if isinstance(ckpt, Checkpoint) else read(ckpt)
-    run = Run.of(ckpt, name, like, rules, unused_allowed=False)
+    run = Run.of(ckpt, name, like, rules, is_export=False)
     trained = converting.load_model(run.model, run.plan, run.weights)
     root, params = torch_run.find_parameters(trained, wrt)
     keys, holder = torch_run.map_keys(root, params), None
@@ -78,20 +96,29 @@ def resume(
         holder = nnx.Optimizer(trained, tx, wrt=nnx.Param if wrt is None else wrt)
     state = tx.init(params) if holder is None else holder.opt_state
 
-    found, crossings = _cross_optimizers(
-        run, state, keys, optimizer, torch_run.flatten_names(param_names)
-    )
-    step = _settle_step(
-        run, found, step, optimizer is not False and optax_counters.needs_step(state)
-    )
-    probe = tx_probe.Probe(tx, params, keys, crossings, step or 0)
-    tx_probe.require_kind(probe, crossings, _START_ANEW)
-    run.warnings.extend(tx_probe.list_warnings(probe, crossings))
+    names = torch_run.flatten_names(param_names)
+    found = _choose_optimizers(run, state, optimizer)
+    parameters = run.place_parameters(found, keys, names)
+    if not names and not all(one.names for one in found):
+        parameter_check.require_own_moments(run, found, parameters)
+    crossings = moments.pair_up(run, parameters, state, keys, _START_ANEW) if found else []
+    make_probe = functools.partial(tx_probe.Probe, tx, params, keys, crossings)
+    if step is None:
+        is_needed = optimizer is not False and optax_counters.needs_step(state)
+        step = _find_step(run, found, is_needed, make_probe, crossings)
+    step = None if step is None else decay.whole("step", step, 0)
+
+    probe = make_probe(step or 0)
+    tx_check.require_kind(probe, crossings, _START_ANEW)
+    averages, differences = _list_averages(run, probe, state, step, keys)
+    if found:
+        differences += tx_check.list_differences(probe, crossings)
+        differences += parameter_check.list_frozen(run, parameters, probe)
+        differences += parameter_check.list_other_corrections(parameters)
+    _require_named(run, differences, changed, crossings)
 
     new = _list_counters(state, step or 0, is_new_optimizer=optimizer is False)
-    new |= dict(moments.import_moments(run, crossings)) | _list_averages(
-        run, probe, state, step, keys
-    )
+    new |= dict(moments.import_moments(run, crossings)) | averages
     # The old leaves are all freed before a new one is read, so the state is never held twice.
     structure, targets = jax.tree.structure(state), _describe_replaced(state, new)
     del state
@@ -107,38 +134,55 @@ def resume(
     return trained, holder
 
 
-def _cross_optimizers(
-    run: Run, state: Any, keys: Mapping[Path, Path], wanted: Any, param_names: list[str] | None
-) -> tuple[list[Optimizer], list[Crossing]]:
-    """The file's optimizers for this model, and how their state crosses."""
+def _choose_optimizers(run: Run, state: Any, wanted: Any) -> list[Optimizer]:
+    """The file's optimizers whose state is to cross."""
     has_optimizer = bool(optimizer_states.locate(run.index))
     if wanted is False or not (has_optimizer or any(moments.list_fields(state))):
-        return [], []
+        return []
     remedy = _CHOOSE_ONE if has_optimizer else _START_ANEW
-    found = optimizer_states.choose(
-        run.index, wanted or run.bookkeeping.optimizer, run.weights, remedy
-    )
-    parameters = run.place_parameters(found, keys, param_names)
-    return found, moments.pair_up(run, parameters, state, keys, _START_ANEW)
+    wanted = wanted or run.bookkeeping.optimizer
+    return optimizer_states.choose(run.index, wanted, run.weights, remedy)
 
 
-def _settle_step(
-    run: Run, found: list[Optimizer], given: int | None, is_needed: bool
+def _find_step(
+    run: Run,
+    found: list[Optimizer],
+    is_needed: bool,
+    make_probe: Callable[[int], tx_probe.Probe],
+    crossings: list[Crossing],
 ) -> int | None:
-    if given is not None:
-        return decay.whole("step", given, 0)
-    step = run.find_step(found)
-    if step is None and (rivals := optimizer_states.list_script_steps(run.index)):
+    """An optimizer that is left behind still knows the step."""
+    own = run.bookkeeping.optimizer
+    counting = found or [
+        o for o in optimizer_states.read_all(run.index) if own in (None, o.location)
+    ]
+    if (step := run.find_step(counting)) is not None:
+        return step
+    if rivals := optimizer_states.list_script_steps(run.index):
         raise CheckpointError(
             "The file's counters disagree on the step, and its optimizer keeps none. Pass step=."
             + listing("counters", (f"{name} = {count}" for name, count in rivals.items()))
         )
-    if step is None and is_needed:
+    calls = run.find_scheduler_calls()
+    if calls and tx_check.has_reached_files_rates(make_probe(calls), crossings):
+        return calls
+    if is_needed:
         raise CheckpointError(
             "tx counts steps, but no counter in the file is known to count them: an average or a "
             "scheduler may act once in an epoch. Pass step=."
         )
-    return step
+    return None
+
+
+def _require_named(
+    run: Run, differences: list[Difference], changed: str | Iterable[str], crossings: list[Crossing]
+) -> None:
+    """Refuses what the caller has not named, and notes the differences that no chain avoids."""
+    groups = tx_check.list_groups(crossings)
+    unknown = {key for group in groups for key in group_settings.list_unknown(group)}
+    changes.require_named(differences, changed, unknown)
+    run.warnings.extend(tx_check.list_warnings(crossings))
+    run.warnings.extend(line for group in groups for line in group_settings.list_warnings(group))
 
 
 def _list_counters(state: Any, step: int, is_new_optimizer: bool) -> dict[Path, Any]:
@@ -167,12 +211,12 @@ def _load_leaves(targets: Mapping[Path, Any], new: Mapping[Path, Any]) -> Iterat
 
 def _list_averages(
     run: Run, probe: tx_probe.Probe, state: Any, step: int | None, keys: Mapping[Path, Path]
-) -> dict[Path, Any]:
-    """The new leaves of every average in the state."""
+) -> tuple[dict[Path, Any], list[Difference]]:
+    """The new leaves of every average in the state, and how their rules differ from the file's."""
     ours, average = states.find(state), run.average
     if average is None or not ours:
-        _warn_of_lone_average(in_file=average is not None, in_tx=bool(ours))
-        return {}
+        run.warnings.extend(_describe_lone_average(in_file=average is not None, in_tx=bool(ours)))
+        return {}, []
     count, sources = _count_calls(average, step), run.match_averages(states.names_in(ours))
     if lacking := run.models.keys() - run.list_parts(run.name).keys():
         run.warnings.append(
@@ -180,28 +224,31 @@ def _list_averages(
             "that out, it starts in tx's average as a copy of the weights."
         )
     carried = {source: _carry_average(run, source, keys) for source in set(sources.values())}
-    new: dict[Path, Any] = {}
+    new, differences = dict[Path, Any](), list[Difference]()
     for at, fields in ours.items():
         for name in fields[states.AVERAGES]:
-            new |= states.list_full_average(at, name, count, carried[sources[name]])
+            if count is None and average_check.needs_count(probe, at, fields, name):
+                raise CheckpointError(
+                    "The file has neither a count for its average nor a step. tx's average would "
+                    "start its warm-up again, and so overwrite the file's. Pass step=."
+                )
+            new |= states.list_full_average(at, name, count or 0, carried[sources[name]])
             stored = run.ckpt._decision.get_average(sources[name]) or average
-            run.warnings.extend(average_check.list_warnings(probe, at, fields, name, stored, count))
-    return new
+            differences += average_check.list_differences(probe, at, fields, name, stored, count)
+    return new, differences
 
 
-def _warn_of_lone_average(in_file: bool, in_tx: bool) -> None:
+def _describe_lone_average(in_file: bool, in_tx: bool) -> Iterator[str]:
     if in_file:
-        warn("The file has an average, but tx keeps none. End its chain in jax_ema.ema(...).")
+        yield "The file has an average, but tx keeps none. End its chain in jax_ema.ema(...)."
     if in_tx:
-        warn("The file has no average, so the one in tx starts as a copy of the weights.")
+        yield "The file has no average, so the one in tx starts as a copy of the weights."
 
 
-def _count_calls(average: Average, step: int | None) -> int:
+def _count_calls(average: Average, step: int | None) -> int | None:
     if (updates := average.claim.bookkeeping.count) is not None:
         return updates * torch_run.count_calls_per_update(average)
-    if step is None:
-        warn("The file has no count for the average, so its schedule starts again. Pass step=.")
-    return step or 0
+    return step
 
 
 def _carry_average(run: Run, name: str | None, keys: Mapping[Path, Path]) -> dict[Path, Tensor]:

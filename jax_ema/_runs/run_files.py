@@ -57,7 +57,9 @@ class RunFiles:
         names = files.list_below(self._contents.path)
         return sorted(name for name in names if self._contents.path / name not in opened)
 
-    def write(self, address: addresses.Address, twins: Sequence["RunFiles"] = ()) -> None:
+    def write(
+        self, address: addresses.Address, twins: Sequence["RunFiles"], overwrite: bool
+    ) -> None:
         """`twins` are files that are named after this one. Their copies are named after its."""
         path, source = addresses.resolve(address), self._contents.path
         writers = self._list_writers()
@@ -66,13 +68,14 @@ class RunFiles:
             for file, write in (pair for twin in twins for pair in twin._list_writers().items()):
                 stem = file.stem.replace(source.stem, path.stem, 1)
                 beside[path.with_name(stem + path.suffix)] = write
-            return replace_files(path, beside | {path: writers[source]})
+            plan = beside | {path: writers[source]}
+            return replace_files(path, plan, lambda: [p for p in plan if p.exists()], overwrite)
         if addresses.absolute(source) in addresses.absolute(path).parents:
             raise CheckpointError(f"{path} lies inside {source}. Choose a path beside it.")
         edited = {file.relative_to(source).as_posix(): write for file, write in writers.items()}
         copied = sorted(files.list_below(source) - edited.keys())
-        plan = {name: copying.copy_file(source / name) for name in copied} | edited
-        return folder_swap.replace_folder(path, plan)
+        whole = {name: copying.copy_file(source / name) for name in copied} | edited
+        return folder_swap.replace_folder(path, whole, overwrite)
 
     def _list_writers(self) -> dict[Path, Writer]:
         found = dict(self._others)

@@ -1,13 +1,14 @@
 """Moves a PyTorch checkpoint's counters and learning rates on to a later step."""
 
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Callable
 
 from jax_ema._index import keywords
 from jax_ema._index.index import Index
-from jax_ema._index.locations import join, parent
+from jax_ema._index.locations import is_within_any, join, parent
 from jax_ema._optimizers import optimizer_states, schedulers
 from jax_ema._optimizers.optimizer_states import Group, Optimizer
 from jax_ema._read.decision import Average
@@ -20,8 +21,11 @@ _PACED = re.compile(
     r"|(batch_progress|scheduler_progress|.*optim_progress\.optimizer\.\w+)\.total\.\w+"
     r"|manual_optimization\.optim_step_progress\.total\.\w+)$"
 )
-_EPOCHS = re.compile(r"([^.]*\.)?(epoch|start_epoch|cur_nimg)")
+_EPOCHS = re.compile(r"([^.]*\.)?(epoch|start_epoch)")
+_LIGHTNING_EPOCHS = re.compile(r"loops\.fit_loop\.epoch_progress\.(total|current)\.\w+")
+_IMAGES = re.compile(r"([^.]*\.)?cur_nimg")
 _SAME_RATE = 1e-4  # Relative. Optax works in float32.
+_NEW_RATE = 0.01  # Relative. A smaller change may be only the error of the probe.
 
 
 def advance_steps(index: Index, found: list[Optimizer], then: int | None, now: int) -> Numbers:
@@ -59,9 +63,10 @@ def advance_average(average: Average, count: int) -> Numbers:
 
 @dataclasses.dataclass
 class SchedulerAdvance:
-    """Moves learning-rate schedulers from the step `then` to `now`, if they count steps.
+    """Moves epochs, schedulers and learning rates from the step `then` to `now`.
 
-    `numbers` collects the new entries, and `stuck` the reason for each one that stays.
+    `given` has the caller's numbers. `numbers` collects the new entries, and `stuck` says by
+    location why something cannot be moved on.
     """
 
     index: Index
@@ -69,58 +74,111 @@ class SchedulerAdvance:
     then: int | None
     now: int
     measure_rate: Callable[[Group, int], float]
+    given: Numbers
     numbers: Numbers = dataclasses.field(default_factory=dict)
-    stuck: list[str] = dataclasses.field(default_factory=list)
+    stuck: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def run(self) -> None:
         if self.now == self.then:
             return
-        for location in schedulers.locate(self.index):
-            self._advance(location)
-        epochs = filter(_EPOCHS.fullmatch, self.index.entries)
-        self.stuck += [f"{name}: JAX counts only steps" for name in epochs]
+        self._advance_epochs()
+        scheduled = [o for at in schedulers.locate(self.index) for o in self._advance(at)]
+        for optimizer in self.optimizers:
+            if not any(optimizer is other for other in scheduled):
+                self._copy_rates(optimizer)
 
-    def _advance(self, location: str) -> None:
+    def _list_counters(self, pattern: re.Pattern[str]) -> Numbers:
+        """Less those among a script's arguments, which say where it began or will end."""
+        names = filter(pattern.fullmatch, self.index.entries)
+        found = {k: self.index.value(k) for k in names if not is_within_any(k, keywords.ARGUMENTS)}
+        return {name: value for name, value in found.items() if isinstance(value, int | float)}
+
+    @functools.cached_property
+    def _epochs_passed(self) -> float | None:
+        """By the first of the file's epochs that the caller has given anew."""
+        epochs = self._list_counters(_EPOCHS).items()
+        return next((self.given[name] - old for name, old in epochs if name in self.given), None)
+
+    def _advance_epochs(self) -> None:
+        epochs, unknown = self._list_counters(_EPOCHS), self._list_counters(_IMAGES)
+        if self._epochs_passed is None:
+            unknown |= epochs
+        else:
+            epochs |= self._list_counters(_LIGHTNING_EPOCHS)
+            self.numbers |= {name: old + self._epochs_passed for name, old in epochs.items()}
+        for name in unknown.keys() - self.given.keys():
+            self.stuck[name] = f"JAX counts only steps. Pass counters={{{name!r}: ...}}"
+
+    def _advance(self, location: str) -> list[Optimizer]:
+        """Moves a scheduler on, and gives the optimizers whose rate it settles."""
+        if self.index.has(location, "patience"):
+            return []  # It follows the loss, and reads the rate from its optimizer.
+        owners = self._find_owners(location)
+        if owners is None:
+            self.stuck[location] = "nothing says which optimizer's scheduler it is"
+        if not owners:
+            return []
+        calls = self.now if self._counts_steps(location, owners) else self._find_calls(location)
+        if calls is None:
+            counter = join(location, "last_epoch")
+            self.stuck[location] = f"it may count epochs. Pass counters={{{counter!r}: ...}}"
+            return owners
+        for optimizer in owners:
+            self._set_rates(location, optimizer, calls)
+        return owners
+
+    def _find_owners(self, location: str) -> list[Optimizer] | None:
+        """Nothing if it is another model's scheduler, and None if it may be."""
         rates = schedulers.read_list(self.index, join(location, "_last_lr"))
         owners = [o for o in self.optimizers if [g.settings.get("lr") for g in o.groups] == rates]
-        if not self._counts_steps(location, owners):
-            if owners or not rates:
-                self.stuck.append(f"{location} and its rate: it is not known to count steps")
-        elif not owners:
-            self.stuck.append(f"{location}: it is no scheduler of this optimizer")
-        else:
-            for optimizer in owners:
-                self._set_rates(location, optimizer)
+        if owners or len(optimizer_states.locate(self.index)) == 1:
+            return owners or self.optimizers
+        return [] if rates else None
+
+    def _find_calls(self, location: str) -> int | None:
+        """From the caller, or from the new epoch if the scheduler has kept pace with the old."""
+        if (given := self.given.get(join(location, "last_epoch"))) is not None:
+            return int(given)
+        calls = schedulers.count_calls(self.index, location)
+        if calls is None or self._epochs_passed is None:
+            return None
+        is_paced = any(abs(calls - old) <= 1 for old in self._list_counters(_EPOCHS).values())
+        return calls + int(self._epochs_passed) if is_paced else None
+
+    def _copy_rates(self, optimizer: Optimizer) -> None:
+        """Without a scheduler, PyTorch goes on at the rate in the file."""
+        for group in optimizer.groups:
+            old, new = group.settings.get("lr"), self.measure_rate(group, self.now)
+            if (
+                isinstance(old, float)
+                and new >= 0
+                and not math.isclose(old, new, rel_tol=_NEW_RATE)
+            ):
+                self.numbers[join(group.location, "lr")] = new
 
     def _counts_steps(self, location: str, owners: list[Optimizer]) -> bool:
-        if self.index.has(location, "patience"):
-            return False
         if self.then is None:
             return any(self._follows_tx(location, optimizer.groups[0]) for optimizer in owners)
         return schedulers.count_calls(self.index, location) == self.then
 
-    def _set_rates(self, location: str, optimizer: Optimizer) -> None:
+    def _set_rates(self, location: str, optimizer: Optimizer, calls: int) -> None:
         changes = [
-            schedulers.find_settings(self.index, location, group, number, self.now)
+            schedulers.find_settings(self.index, location, group, number, calls)
             or {"lr": self.measure_rate(group, self.now)}
             for number, group in enumerate(optimizer.groups)
         ]
         if unknown := schedulers.list_unknown_keys(self.index, location):
-            self.stuck.append(
-                f"whatever {location} sets besides the rate: its rule is not known here "
+            self.stuck[location] = (
+                "its count and its rate can be moved on, but not what else it may keep or set "
                 f"({', '.join(unknown)})"
             )
         if any(math.isnan(own["lr"]) for own in changes):
-            self.stuck.append(
-                f"the rate of {location}: the file lacks its formula, and no tx= gave it"
-            )
+            self.stuck[location] = "the file lacks the formula for its rate. Pass tx="
             changes = [{"lr": group.settings["lr"]} for group in optimizer.groups]
         for group, own in zip(optimizer.groups, changes, strict=True):
             self.numbers |= {join(group.location, key): value for key, value in own.items()}
         rates = [own["lr"] for own in changes]
-        self.numbers = (
-            schedulers.find_counters(self.index, location, self.now, rates) | self.numbers
-        )
+        self.numbers = schedulers.find_counters(self.index, location, calls, rates) | self.numbers
 
     def _follows_tx(self, location: str, group: Group) -> bool:
         """Whether it has tx's rates, call for step, over a stretch in which they change."""

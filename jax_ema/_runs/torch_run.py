@@ -33,11 +33,12 @@ from jax_ema._weights.weights import Weights
 
 @dataclasses.dataclass(frozen=True)
 class Parameter:
-    """A weight's group, state and position in a PyTorch optimizer."""
+    """A weight's group, state and position in a PyTorch optimizer, and the steps that it took."""
 
     group: Group
     slot: Tensors
     position: int | None = None
+    steps: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Run:
         weights: The trained weights, under the plan's names.
         index: The file whose optimizer and counters are meant; at first, the trained weights'.
         models: If `stored` joins several of the file's models, each by its key.
-        warnings: The assumptions that were made so far.
+        warnings: What the caller is to be told, once the call has succeeded.
     """
 
     ckpt: Checkpoint
@@ -73,15 +74,15 @@ class Run:
         name: str | None,
         like: Any,
         rules: Iterable[Rule],
-        unused_allowed: bool,
+        is_export: bool,
     ) -> "Run":
-        stored = ckpt.online(name) if ckpt.has("ema", name) else ckpt.weights(name)
+        stored = ckpt.online(name) if ckpt._decision.get_average(name) else ckpt.weights(name)
         stored, model = _with_masters(ckpt, stored), models.survey(like)
         rules, own = list(rules), ckpt._decision.get_model(name)
         beside, key = companions.find(ckpt._decision, own), last(own.location)
         if joined := companions.keep_named(beside, key, stored, _list_children(model, rules)):
             stored = companions.join(joined, key, stored)
-        plan, weights = fitting.fit(model, rules, stored, unused_allowed)
+        plan, weights = fitting.fit(model, rules, stored, is_export)
         return cls(ckpt, name, stored, model, plan, weights, own.index, joined)
 
     @functools.cached_property
@@ -129,10 +130,22 @@ class Run:
         for optimizer, positions in zip(found, tables, strict=True):
             groups = {at: group for group in optimizer.groups for at in group.positions}
             for name, at in positions.items():
-                placed[self.names[name]] = Parameter(groups[at], optimizer.slots[at], at)
-        if not placed and (group := _find_only_group(found)):
-            return {self.names[name]: Parameter(group, {}) for name in trainable}
-        return self._add_ties(placed)
+                steps = self.index.count(optimizer.location, "state", optimizer.keys[at], "step")
+                placed[self.names[name]] = Parameter(groups[at], optimizer.slots[at], at, steps)
+        return self._add_ties(placed or self._place_without_state(found, trainable))
+
+    def _place_without_state(
+        self, found: list[Optimizer], trainable: set[str]
+    ) -> dict[str, Parameter]:
+        """No shape shows which parameter is which. That is no matter if all are treated alike."""
+        groups = [group for optimizer in found for group in optimizer.groups]
+        count = sum(len(group.positions) for group in groups)
+        if not count or any(any(optimizer.slots) for optimizer in found):
+            return {}
+        own = order.possible_parameters({name: self.stored.tensors[name] for name in trainable})
+        if count < len(own) or any(group.settings != groups[0].settings for group in groups):
+            raise param_order.ask_for_names(count, "it keeps no tensors whose shapes could tell")
+        return {self.names[name]: Parameter(groups[0], {}) for name in trainable}
 
     def _name_positions(
         self, found: list[Optimizer], trainable: set[str], given: list[str] | None
@@ -213,7 +226,7 @@ class Run:
         if self.models:
             return None
         if self.average and name_recovery.is_ordered(self.average.copies.average) is not False:
-            return list(self.average.names.averaged.tensors)
+            return list(self.average.names.averaged)
         return None
 
     def find_step(self, found: list[Optimizer]) -> int | None:
@@ -221,8 +234,8 @@ class Run:
 
         None if there is no such counter, or if the script's own disagree.
         """
-        if (step := self._find_optimizers_step(found)) is not None:
-            return step
+        if steps := [step for optimizer in found for step in optimizer.steps]:
+            return max(steps)
         index = self.index
         calls = {at: schedulers.count_calls(index, at) for at in schedulers.locate(index)}
         counters = [count for at, count in calls.items() if index.has(at, "total_steps")]
@@ -231,30 +244,12 @@ class Run:
         known = [count for count in counters if count is not None]
         if scripts := list(optimizer_states.list_script_steps(index).values()):
             return _choose_script_step(scripts, known)
-        return known[0] if known else self._assume_step(set(calls.values()))
+        return next(iter(known), None)
 
-    def _find_optimizers_step(self, found: list[Optimizer]) -> int | None:
-        steps = {step for optimizer in found for step in optimizer.steps}
-        if len(steps) > 1:
-            self.warnings.append(
-                f"The optimizer's parameters took from {min(steps)} to {max(steps)} steps. Optax "
-                "keeps one count, so the largest serves for all."
-            )
-        return max(steps, default=None)
-
-    def _assume_step(self, scheduler_calls: set[int | None]) -> int | None:
-        count = self.bookkeeping.count
-        if (
-            not count
-            or scheduler_calls != {count}
-            or self.index.count("epoch") in (count, count - 1)
-        ):
-            return None
-        self.warnings.append(
-            f"The file has no step. Assumed {count}, which the average and the scheduler both "
-            "count. If they count epochs, pass step=."
-        )
-        return count
+    def find_scheduler_calls(self) -> int | None:
+        """How often the schedulers were called, if they agree. They may count steps or epochs."""
+        calls = {schedulers.count_calls(self.index, at) for at in schedulers.locate(self.index)}
+        return calls.pop() if len(calls) == 1 else None
 
     def carry(self, tensors: Mapping[str, Tensor], plan: Plan | None = None) -> dict[Path, Tensor]:
         return transfer.to_leaves(plan or self.plan, tensors)
@@ -302,13 +297,7 @@ def flatten_names(param_names: Any) -> list[str] | None:
     given = list(param_names) if isinstance(param_names, Iterator) else param_names
     if isinstance(given, list | tuple) and all(isinstance(own, list | tuple) for own in given):
         given = [name for own in given for name in own]
-    return wrappers.checked_names(given)
-
-
-def _find_only_group(found: list[Optimizer]) -> Group | None:
-    """A group that stands for all, if they have the same settings."""
-    groups = [group for optimizer in found for group in optimizer.groups]
-    return groups[0] if groups and all(g.settings == groups[0].settings for g in groups) else None
+    return wrappers.ordered_names(given)
 
 
 def count_calls_per_update(average: Average) -> int:

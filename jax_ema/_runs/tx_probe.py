@@ -1,10 +1,9 @@
 """Measures an Optax transformation's settings by a few updates of tiny, made-up parameters."""
 
-import collections
 import functools
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,16 +11,30 @@ import numpy as np
 from jax_ema._core import paths, placement
 from jax_ema._core import state as states
 from jax_ema._core.paths import Path
-from jax_ema._errors import CheckpointError, listing
-from jax_ema._optimizers import counterparts, group_settings
 from jax_ema._optimizers.counterparts import COUNTERPARTS, Moment
 from jax_ema._optimizers.optimizer_states import Group
 from jax_ema._runs import optax_counters, torch_run
 from jax_ema._runs.moments import Crossing
 
-_GRADIENT = 1e-6  # Too small for any clipping.
-_DIFFERS = 0.01  # Relative. A float32 probe is good to about a thousandth.
-_FORMS = {True: ", decoupled,", False: ", through the gradient,", None: ""}
+GRADIENT = 1e-6  # Too small for any clipping.
+
+
+class Trial(NamedTuple):
+    """The value of every element before one update. `call` is the number of the link's call."""
+
+    step: int
+    weight: float = 0
+    gradient: float = 0
+    moment: float = 0
+    divisor: float = 1
+    call: int = 1
+
+
+class _Accumulation(NamedTuple):
+    """For `optax.MultiSteps`: the call on which it acts, and whether it takes a mean or a sum."""
+
+    last_call: int = 0
+    is_mean: bool = False
 
 
 class _TinyState:
@@ -36,6 +49,8 @@ class _TinyState:
         self._counters, self._links = optax_counters.locate(state), list(states.find(state))
         averages = {(*at, states.AVERAGES) for at in self._links}
         self._averages = [path for path in self._leaves if paths.ancestor(path, averages)]
+        self.accumulated = [path for path in self._leaves if "acc_grads" in path]
+        self.mini_steps = [path for path in self._leaves if path[-1] == "mini_step"]
         self._is_divisor = {
             path: moment.is_divisor
             for crossing in crossings
@@ -43,12 +58,15 @@ class _TinyState:
             for path in places.values()
         }
 
-    def make(self, step: int, weight: float, moment: float, divisor: float, call: int) -> Any:
-        values: dict[Path, float] = dict.fromkeys(self._counters, step)
-        values |= {(*at, "count"): call - 1 for at in self._links}
-        values |= dict.fromkeys(self._averages, weight)
+    def make(self, trial: Trial, accumulation: _Accumulation) -> Any:
+        values: dict[Path, float] = dict.fromkeys(self._counters, trial.step)
+        values |= {(*at, "count"): trial.call - 1 for at in self._links}
+        values |= dict.fromkeys(self._averages, trial.weight)
+        values |= dict.fromkeys(self.mini_steps, accumulation.last_call)
+        values |= dict.fromkeys(self.accumulated, trial.gradient * accumulation.is_mean)
         values |= {
-            path: divisor if divides else moment for path, divides in self._is_divisor.items()
+            path: trial.divisor if divides else trial.moment
+            for path, divides in self._is_divisor.items()
         }
         new = {path: np.full_like(self._leaves[path], value) for path, value in values.items()}
         return jax.tree.unflatten(self._structure, (self._leaves | new).values())
@@ -65,42 +83,59 @@ class Probe:
         self.failure: str | None = None
         self._update = functools.cache(self._try_update)
 
-    def _try_update(
-        self,
-        step: int,
-        weight: float,
-        gradient: float,
-        moment: float,
-        divisor: float,
-        call: int = 1,
-    ) -> tuple[dict[Path, float], dict[Path, float]]:
-        """An element of each update, and of each leaf of the new state. `call` is the link's."""
+    def _try_update(self, trial: Trial) -> tuple[dict[Path, float], dict[Path, float]]:
+        """An element of each update, and of each leaf of the new state."""
         try:
-            params = _fill(self._params, weight)
-            state = self._first_state.make(step, weight, moment, divisor, call)
-            updates, state = self._tx.update(_fill(params, gradient), state, params)
+            updates, state = self._run(trial, self._accumulation)
         except Exception as error:  # It needs the real shapes, or further arguments.
             self.failure = f"{type(error).__name__}: {str(error)[:200]}"
             return {}, {}
         return _sample(updates), _sample(state)
 
+    def _run(self, trial: Trial, accumulation: _Accumulation) -> Any:
+        params, state = _fill(self._params, trial.weight), self._tiny.make(trial, accumulation)
+        gradients = _fill(params, trial.gradient)
+        try:
+            return self._tx.update(gradients, state, params)
+        except TypeError:  # A link such as `reduce_on_plateau` wants the loss.
+            return self._tx.update(gradients, state, params, value=1.0)
+
     @functools.cached_property
-    def _first_state(self) -> _TinyState:
+    def _tiny(self) -> _TinyState:
         return _TinyState(self._tx, self._params, self._crossings)
 
-    def _move(self, crossing: Crossing, *conditions: Any) -> float:
+    @functools.cached_property
+    def _accumulation(self) -> _Accumulation:
+        """`MultiSteps` counts modulo its length, so after -2 comes its last call.
+
+        On call -2, a running mean gives the gradient a negative share, and a sum does not.
+        """
+        if not self._tiny.mini_steps:
+            return _Accumulation()
+        state = paths.named(self._run(Trial(self.step, gradient=GRADIENT), _Accumulation(-2))[1])
+        is_mean = any((np.asarray(state[path]) < 0).any() for path in self._tiny.accumulated)
+        return _Accumulation(int(state[self._tiny.mini_steps[0]]), is_mean)
+
+    def move(self, crossing: Crossing, trial: Trial) -> float:
         """How far down the parameter goes."""
         key = self._keys[crossing.step.unit.leaves[0].key]
-        return -self._update(*conditions)[0].get(key, math.nan)
+        return -self._update(trial)[0].get(key, math.nan)
 
-    def _keep(self, crossing: Crossing, moment: Moment, *conditions: Any) -> float:
+    def keep(self, crossing: Crossing, moment: Moment, trial: Trial) -> float:
+        """The moment's new value."""
         path = next(iter(crossing.places[moment].values()))
-        return self._update(*conditions)[1].get(path, math.nan)
+        return self._update(trial)[1].get(path, math.nan)
+
+    def trains(self, leaf: Path) -> bool:
+        """Whether tx moves a leaf of the model, now or just after a warm-up's start at rate 0."""
+        trials = (Trial(step, weight=1, gradient=GRADIENT) for step in (self.step, self.step + 1))
+        key = self._keys.get(leaf)
+        return key is not None and any(self._update(one)[0].get(key, math.nan) for one in trials)
 
     def measure_average_rate(self, at: Path, name: str, call: int) -> float:
         """`1 - decay` of the link at a path, on this call. It is 0 if the link does not act."""
         key = paths.trim((*at, "last_rate", name))
-        return self._update(self.step, 0, 0, 0, 1, call)[1].get(key, math.nan)
+        return self._update(Trial(self.step, call=call))[1].get(key, math.nan)
 
     def measure_decays(self, crossing: Crossing, group: Group) -> dict[str, Any]:
         """The group's settings, with the rates at which tx's moments decay in place of its own."""
@@ -109,95 +144,37 @@ class Probe:
             if not moment.rate:
                 continue
             name, index = moment.rate
-            rate = self._keep(crossing, moment, self.step, 0, 0, 1, 1)
-            if name in found and rate < 1:  # It is 1 while gradients only accumulate.
+            rate = self.keep(crossing, moment, Trial(self.step, moment=1))
+            if name in found and rate < 1:  # It is 1 if tx skips this step.
                 pair = found[name]
                 found[name] = rate if index is None else (*pair[:index], rate, *pair[index + 1 :])
         return found
 
-    def _divide_by_direction(
-        self, crossing: Crossing, group: Group, step: int, gradient: float, divisor: float
-    ) -> float:
-        direction = COUNTERPARTS[crossing.kind].direction
+    def divide_by_direction(self, crossing: Crossing, group: Group, trial: Trial) -> float:
+        """tx's update over PyTorch's at rate 1. Under `maximize`, the sign is left out."""
+        direction, settings = COUNTERPARTS[crossing.kind].direction, group.settings
         try:
-            size = direction and direction(
-                self.measure_decays(crossing, group), step + 1, gradient, divisor
-            )
-            return self._move(crossing, step, 0, gradient, 0, divisor) / (size or math.nan)
-        except (LookupError, TypeError, ArithmeticError):  # The file lacks a usual setting.
+            ours = self.measure_decays(crossing, group)
+            size = direction(ours, trial.step + 1, trial.gradient, trial.divisor)
+            ratio = self.move(crossing, trial) / (size or math.nan)
+        except (LookupError, TypeError, ValueError, ArithmeticError):  # It lacks a usual setting.
             return math.nan
+        return abs(ratio) if settings.get("maximize") else ratio
 
     def measure_rate(self, crossing: Crossing, group: Group, step: int | None = None) -> float:
         """The learning rate, as PyTorch would need it to move the same weight as far."""
-        rate = self._divide_by_direction(
-            crossing, group, self.step if step is None else step, _GRADIENT, 1
-        )
-        rate = abs(rate) if group.settings.get("maximize") else rate
+        gradient = COUNTERPARTS[crossing.kind].gradient
+        trial = Trial(self.step if step is None else step, gradient=gradient)
+        rate = self.divide_by_direction(crossing, group, trial)
         return rate / crossing.scale ** (2 if crossing.kind == "SGD" else 1)
 
     def is_adamax(self, crossing: Crossing) -> bool | None:
         """Optax gives Adam and Adamax one state. Only Adamax's divisor is as large as the mean."""
         if len(crossing.places) != 2 or not crossing.kind.startswith("Adam"):
             return None
-        mean, divisor = (
-            self._keep(crossing, m, self.step, 0, _GRADIENT, 0, 0) for m in crossing.places
-        )
+        trial = Trial(self.step, gradient=GRADIENT, divisor=0)
+        mean, divisor = (abs(self.keep(crossing, moment, trial)) for moment in crossing.places)
         return divisor > mean / 2 if mean > 0 else None
-
-    def list_differences(self, crossing: Crossing, group: Group) -> Iterator[str]:
-        yield from self._compare_decays(crossing, group)
-        wanted, rate = group.settings.get("lr"), self.measure_rate(crossing, group)
-        if not isinstance(wanted, int | float) or not rate:
-            return
-        # A script that sets the rate itself saves the last step's, and a scheduler the next one's.
-        if _differ(wanted, rate) and _differ(
-            wanted, self.measure_rate(crossing, group, max(self.step - 1, 0))
-        ):
-            yield f"the learning rate is now {_show(wanted)} in the file and {_show(rate)} in tx"
-        yield from self._compare_eps(crossing, group, rate)
-        yield from self._compare_weight_decay(crossing, group, wanted if math.isnan(rate) else rate)
-
-    def _compare_decays(self, crossing: Crossing, group: Group) -> Iterator[str]:
-        theirs, ours = group.settings, self.measure_decays(crossing, group)
-        for name in ("betas", "momentum", "alpha"):
-            if name in theirs and any(
-                map(_differ, 1 - np.ravel(theirs[name]), 1 - np.ravel(ours[name]))
-            ):
-                yield f"{name} is {_show(theirs[name])} in the file and {_show(ours[name])} in tx"
-
-    def _compare_eps(self, crossing: Crossing, group: Group, rate: float) -> Iterator[str]:
-        eps = group.settings.get("eps")
-        if not isinstance(eps, float) or not 1e-15 < eps < 1e-2 or crossing.kind == "AMSGrad":
-            return
-        near = self._divide_by_direction(crossing, group, self.step, 300 * eps, 0)
-        if _differ(near / crossing.scale, rate):
-            yield (
-                f"eps is {_show(eps)} in the file, and tx has another or, as Optax's rmsprop and "
-                "adagrad do, adds it under the square root"
-            )
-
-    def _compare_weight_decay(self, crossing: Crossing, group: Group, rate: float) -> Iterator[str]:
-        wanted = group.settings.get("weight_decay")
-        if not isinstance(wanted, int | float) or not rate:
-            return
-        shrinks = self._move(crossing, self.step, 1, 0, 0, 1)
-        gain = self._move(crossing, self.step, 0, _GRADIENT, 0, 1) / _GRADIENT
-        ours = {True: shrinks / rate, False: shrinks / (gain or math.nan)}  # By whether decoupled.
-        theirs = counterparts.decouples(crossing.kind, group.settings)
-        if all(_differ(wanted, ours[form]) for form in ours if theirs in (None, form)):
-            form = self._decouples(crossing, bool(theirs))
-            words = _FORMS if wanted and shrinks and form != theirs else dict.fromkeys(_FORMS, "")
-            yield (
-                f"weight decay is {_show(wanted)}{words[theirs]} in the file and "
-                f"{_show(ours[form])}{words[form]} in tx"
-            )
-
-    def _decouples(self, crossing: Crossing, default: bool) -> bool:
-        """Whether tx's weight decay stays out of its mean of the gradients, if it has one."""
-        means = [m for m in crossing.places if not m.is_divisor and m.degree]
-        if not means:
-            return default
-        return not any(self._keep(crossing, mean, self.step, 1, 0, 0, 1) for mean in means)
 
 
 def _unbox(params: Any) -> Any:
@@ -219,64 +196,3 @@ def _sample(tree: Any) -> dict[Path, float]:
     return {
         k: float(np.asarray(x).flat[0]) for k, x in leaves if torch_run.is_inexact(x) and x.size
     }
-
-
-def _differ(a: float, b: float) -> bool:
-    return bool(abs(a - b) > _DIFFERS * max(abs(a), abs(b)) + 1e-12)
-
-
-def _show(value: Any) -> str:
-    return f"({', '.join(map(_show, value))})" if isinstance(value, tuple) else f"{value + 0:.5g}"
-
-
-def require_kind(probe: Probe, crossings: list[Crossing], remedy: str) -> None:
-    for crossing in crossings:
-        if (is_adamax := probe.is_adamax(crossing)) not in (None, crossing.kind == "Adamax"):
-            ours = "Adamax" if is_adamax else "Adam"
-            raise CheckpointError(
-                f"The file's optimizer is {crossing.kind}, but tx is {ours}. `jax-ema inspect` "
-                f"prints the chain that matches. {remedy}"
-            )
-
-
-def list_warnings(probe: Probe, crossings: list[Crossing]) -> list[str]:
-    """What to tell the caller about how tx differs from the file's optimizer."""
-    warnings = list_rule_differences(crossings)
-    groups = {id(p.group): p.group for crossing in crossings for p in crossing.parameters.values()}
-    warnings += [line for g in groups.values() for line in group_settings.list_untranslated(g)]
-    if any(crossing.follows_rate for crossing in crossings):
-        warnings.append(
-            "RMSprop with momentum differs in Optax. optax.rmsprop applies the rate before the "
-            "momentum, and PyTorch after it. They agree while the rate is constant."
-        )
-    if lines := _list_differences(probe, crossings):
-        warnings.append(listing("tx differs from the file's optimizer", lines).strip())
-    if probe.failure:
-        warnings.append(
-            f"tx could not be tried on tiny, made-up parameters ({probe.failure}), so its settings "
-            "were not compared with the file's. `jax-ema inspect` prints those."
-        )
-    return warnings
-
-
-def _list_differences(probe: Probe, crossings: list[Crossing]) -> list[str]:
-    found = collections.defaultdict(list)
-    for crossing in crossings:
-        for name, parameter in crossing.parameters.items():
-            for line in probe.list_differences(crossing, parameter.group):
-                found[line].append(name)
-    return [f"{line}, for {_show_names(names)}" for line, names in found.items()]
-
-
-def _show_names(names: list[str]) -> str:
-    return f"{names[0]} and {len(names) - 1} more" if len(names) > 1 else names[0]
-
-
-def list_rule_differences(crossings: list[Crossing]) -> list[str]:
-    """How Optax's version of each optimizer differs from PyTorch's, whatever its settings."""
-    found = {}
-    for crossing in crossings:
-        for parameter in crossing.parameters.values():
-            if text := COUNTERPARTS[crossing.kind].difference(parameter.group.settings):
-                found[crossing.kind] = f"{crossing.kind} differs in Optax. {text}"
-    return list(found.values())

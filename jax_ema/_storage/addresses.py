@@ -12,7 +12,6 @@ from jax_ema._errors import CheckpointError
 from jax_ema._storage import web
 
 Address = str | os.PathLike[str]
-_URL = re.compile(r"([a-z][a-z0-9+]+):/", re.IGNORECASE)
 _EXTRAS = {
     "s3": "s3",
     "s3a": "s3",
@@ -29,19 +28,15 @@ def resolve(address: Address) -> Path:
     if is_remote(address):
         return address  # type: ignore[return-value]
     text = os.fspath(address)
-    url = _URL.match(text)
-    if not url or (url[1] + "://" not in text and url[1] not in _EXTRAS):
-        return Path(text).expanduser()
-    if not text.startswith(url[1] + "://"):  # pathlib has swallowed a slash.
+    if "://" not in text and text.partition(":/")[0] in _EXTRAS:  # pathlib has dropped a slash.
         text = text.replace(":/", "://", 1)
-    if url[1] == "file":
-        return Path(text.removeprefix("file://"))
-    return _open_url(text, url[1])
+    return _open_url(text) if "://" in text else Path(text).expanduser()
 
 
-def _open_url(text: str, protocol: str) -> Path:
+def _open_url(text: str) -> Path:
     from upath import UPath
 
+    protocol = text.partition("://")[0]
     options: dict[str, Any] = {}
     if text.startswith("hf://buckets/"):
         raise CheckpointError(
@@ -62,7 +57,7 @@ def _open_url(text: str, protocol: str) -> Path:
         raise CheckpointError(
             f"Cannot open this {protocol} URL: {_redact(error)}. Pass a path or an fsspec URL."
         ) from None
-    return path
+    return Path(path.path) if path.protocol in ("", "file") else path
 
 
 def is_remote(path: object) -> bool:

@@ -35,6 +35,10 @@ class _Progress:
     outcome: str = "what was there is unchanged"
 
 
+def refuse_to_replace(target: Path) -> CheckpointError:
+    return CheckpointError(f"{target} exists. Pass overwrite=True (--force) to replace it.")
+
+
 def replace_files(
     target: Path,
     plan: Files,
@@ -55,7 +59,7 @@ def replace_files(
     kept = {*plan, *writers}
     with _explain_errors(target, progress), _hold(target, plan), _open_drafts(target) as drafts:
         if not overwrite and list(stale()):
-            raise CheckpointError(f"{target} exists. Pass overwrite=True (--force) to replace it.")
+            raise refuse_to_replace(target)
         for path in kept:
             _require_own_file(path, target)
         if target in writers:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from jax_ema._errors import CheckpointError, listing
 from jax_ema._storage import addresses, files, locks
+from jax_ema._storage.atomic_write import refuse_to_replace
 from jax_ema._storage.drafts import Writer
 
 
@@ -15,7 +16,7 @@ def set_aside(path: Path) -> Path:
     return path.with_name(f".{path.name}.replaced")
 
 
-def replace_folder(target: Path, plan: Mapping[str, Writer]) -> None:
+def replace_folder(target: Path, plan: Mapping[str, Writer], overwrite: bool) -> None:
     """`plan` has each file by its path in the folder. A folder with any other is left alone."""
     if addresses.is_remote(target):
         raise CheckpointError(
@@ -26,10 +27,10 @@ def replace_folder(target: Path, plan: Mapping[str, Writer]) -> None:
     try:
         with locks.hold(path):
             _finish_interrupted_swap(path, aside)
-            _require_replaceable(path, plan)
+            _require_replaceable(path, plan, overwrite)
             try:
                 _fill(draft, plan)
-                _require_replaceable(path, plan)
+                _require_replaceable(path, plan, overwrite)
                 _swap(draft, path, aside)
             finally:
                 files.remove_folder(draft)
@@ -46,7 +47,7 @@ def _finish_interrupted_swap(path: Path, aside: Path) -> None:
     files.remove_folder(aside)
 
 
-def _require_replaceable(path: Path, plan: Mapping[str, Writer]) -> None:
+def _require_replaceable(path: Path, plan: Mapping[str, Writer], overwrite: bool) -> None:
     if path.is_file():
         raise CheckpointError(f"The run is a folder, and {path} is a file. Choose another path.")
     if strangers := sorted(files.list_below(path) - plan.keys()):
@@ -54,6 +55,8 @@ def _require_replaceable(path: Path, plan: Mapping[str, Writer]) -> None:
             f"{path} has files that the new folder would lack, so it is left alone. Move them out, "
             f"or choose another path.{listing('the files', strangers)}"
         )
+    if not overwrite and files.list_below(path):
+        raise refuse_to_replace(path)
 
 
 def _fill(draft: Path, plan: Mapping[str, Writer]) -> None:

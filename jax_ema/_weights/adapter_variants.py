@@ -1,10 +1,10 @@
-"""What an adapter may have and still be plain LoRA. Everything else is refused or named."""
+"""What an adapter may have and still be plain LoRA. Everything else is refused."""
 
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jax_ema._errors import CheckpointError, listing, warn
+from jax_ema._errors import CheckpointError, listing
 
 _SETTINGS_WE_APPLY = {
     *("peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora"),
@@ -64,10 +64,10 @@ def check_settings(config: Mapping[str, Any]) -> None:
         if value and setting not in known:
             unknown.append(f"{key} = {value!r}")
     if unknown:
-        warn(
-            "The adapter's configuration has settings that are not known here, and it is taken for "
-            "plain LoRA. If they change what it computes, use PEFT's merge_and_unload."
-            + listing("settings", unknown)
+        raise CheckpointError(
+            "The adapter's configuration has settings that are not known here. If they leave it "
+            "plain LoRA, pass adapter_config= (--adapter-config) without them. Otherwise use "
+            f"PEFT's merge_and_unload.{listing('settings', unknown)}"
         )
 
 

@@ -1,5 +1,6 @@
 """How far apart two sets of weights are."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,9 +13,10 @@ _CHUNK = 2**20
 
 
 def diff(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, tuple[float, float]]:
-    """Two distances for each name that has one shape in both sets of weights.
+    """Two distances for each name in either set of weights.
 
     They are the largest difference, and the differences' norm relative to the larger tensor's.
+    Both are infinite for a name that only one side has, or whose shapes differ.
 
     >>> import jax_ema, numpy as np
     >>> jax_ema.diff({"w": np.array([3.0, 4.0])}, {"w": np.array([3.0, 3.0])})
@@ -28,11 +30,12 @@ def diff(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, tuple[float, f
         The pair of distances, by name.
     """
     left, right = as_weights(a).tensors, as_weights(b).tensors
-    shared = (name for name in left if name in right and left[name].shape == right[name].shape)
-    return {name: _distances(left[name], right[name]) for name in shared}
+    return {name: _distances(left.get(name), right.get(name)) for name in {**left, **right}}
 
 
-def _distances(a: Tensor, b: Tensor) -> tuple[float, float]:
+def _distances(a: Tensor | None, b: Tensor | None) -> tuple[float, float]:
+    if a is None or b is None or a.shape != b.shape:
+        return math.inf, math.inf
     left, right = a.load().reshape(-1), b.load().reshape(-1)
     wide = complex if "c" in (a.dtype.kind, b.dtype.kind) else float
     largest, squares = np.float64(0), np.zeros(3)

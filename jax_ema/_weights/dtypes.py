@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from jax_ema._errors import ArgumentError
+
 # The name in NumPy and PyTorch: (PyTorch's storage class, the safetensors code).
 _TABLE = {
     "float64": ("DoubleStorage", "F64"),
@@ -78,5 +80,5 @@ def float_dtype(dtype: Any) -> np.dtype:
     except TypeError:
         found = np.dtype(object)
     if not is_float(found):
-        raise ValueError(f"dtype must be one of {_FLOATS}, not {dtype!r}.")
+        raise ArgumentError(f"dtype must be one of {_FLOATS}, not {dtype!r}.")
     return found

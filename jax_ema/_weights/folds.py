@@ -1,4 +1,4 @@
-"""Weights that PyTorch stores as a length and a direction."""
+"""Weights that PyTorch stores in parts: under weight norm, and under spectral norm."""
 
 import functools
 from collections.abc import Collection, Mapping
@@ -11,6 +11,12 @@ _WEIGHT_NORM = (
     ("{head}{leaf}_g", "{head}{leaf}_v"),
     ("{head}parametrizations.{leaf}.original0", "{head}parametrizations.{leaf}.original1"),
 )
+# The ends of the names of the weight before its division, and of its two singular vectors.
+_SPECTRAL_NORM = (
+    ("weight_orig", "weight_u", "weight_v"),
+    tuple(f"parametrizations.weight.{end}" for end in ("original", "0._u", "0._v")),
+)
+SPECTRAL_LEAVES = ("weight_orig", "original")
 
 
 def weight_norms(names: Collection[str]) -> dict[str, tuple[str, str]]:
@@ -46,3 +52,48 @@ def fold_weight_norms(tensors: Mapping[str, Tensor]) -> Tensors:
     return {
         k: Tensor(v.dtype, v.shape, functools.partial(fold, g, v)) for k, (g, v) in pairs.items()
     }
+
+
+def spectral_norms(names: Collection[str]) -> dict[str, tuple[str, ...]]:
+    """Each weight that is stored under spectral norm, with the names of its three parts."""
+    found = {}
+    for name in names:
+        if not name.endswith(SPECTRAL_LEAVES):
+            continue
+        for ends in _SPECTRAL_NORM:
+            head = name.removesuffix(ends[0])
+            parts = tuple(head + end for end in ends)
+            if parts[0] == name and all(part in names for part in parts):
+                found[head + "weight"] = parts
+    return found
+
+
+def spell_spectral(name: str) -> list[str]:
+    """What spectral norm would call a weight, before its division."""
+    if not f".{name}".endswith(".weight"):
+        return []
+    return [name.removesuffix("weight") + ends[0] for ends in _SPECTRAL_NORM]
+
+
+def fold_as_in(wanted: Collection[str], tensors: Tensors) -> Tensors:
+    """The tensors, with spectral norm folded into each weight that `wanted` has whole."""
+    norms = {k: parts for k, parts in spectral_norms(tensors).items() if k in wanted}
+    if not norms:
+        return tensors
+    owners = {part: weight for weight, parts in norms.items() for part in parts}
+    folded = {
+        k: _fold_spectral_norm(*map(tensors.__getitem__, parts)) for k, parts in norms.items()
+    }
+    names = (owners.get(name, name) for name in tensors)
+    return {name: folded.get(name) or tensors[name] for name in names}
+
+
+def _fold_spectral_norm(original: Tensor, u: Tensor, v: Tensor) -> Tensor:
+    def load() -> np.ndarray:
+        weight = original.load().astype(np.float64)
+        # A transposed convolution has its outputs on the second axis.
+        rows = weight if weight.shape[0] == u.size else weight.swapaxes(0, 1)
+        largest = u.load().astype(float) @ rows.reshape(u.size, -1) @ v.load().astype(float)
+        return np.asarray(weight / largest, original.dtype)
+
+    return Tensor(original.dtype, original.shape, load)

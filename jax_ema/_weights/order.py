@@ -11,6 +11,12 @@ from jax_ema._weights.tensors import Shape, Tensor
 STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _PARAMETER = re.compile(r"(.*_)?(weight|bias)(?!_u$)(_\w*)?|original\d*")
 
+# The words for what models keep beside their parameters: masks, tables and schedules.
+_BUFFER = re.compile(
+    r"(.*_)?(mask|masked_bias|freqs?|frequencies|cache|cached|cos|sin|mean|std|var|variance|betas"
+    r"|alphas|sigmas|cumprod|buffer|buf|pe|encodings?|grid|coords|window|filter|anchors|u)(_.*)?"
+)
+
 
 def is_statistic(name: str) -> bool:
     return name.rpartition(".")[2] in STATISTICS
@@ -19,6 +25,14 @@ def is_statistic(name: str) -> bool:
 def sounds_like_parameter(name: str) -> bool:
     """Whether PyTorch's own layers call a parameter so. Any other name may be a buffer's."""
     return bool(_PARAMETER.fullmatch(name.rpartition(".")[2]))
+
+
+def sounds_like_buffer(name: str) -> bool:
+    """Whether projects commonly call a buffer so, and hardly ever a parameter."""
+    leaf = name.rpartition(".")[2].lower()
+    is_learned = not {"token", "embed", "embedding", "embeddings"}.isdisjoint(leaf.split("_"))
+    is_weight = leaf != "masked_bias" and sounds_like_parameter(leaf)
+    return bool(_BUFFER.fullmatch(leaf)) and not is_learned and not is_weight
 
 
 def possible_parameters(tensors: Mapping[str, Tensor]) -> list[str]:
@@ -52,6 +66,17 @@ def hanging(shapes: Mapping[str, Shape]) -> list[str]:
     pairs = (pair for names in groups.values() for pair in itertools.pairwise(names))
     doubtful = {name for pair in pairs if not _is_usual_order(*pair) for name in pair}
     return [name for name in shapes if name in doubtful]
+
+
+def list_unsettled(names: Sequence[str]) -> list[str]:
+    """The names whose place follows neither from a layer's number nor from a tensor's kind."""
+    doubtful = {k for pair in itertools.pairwise(names) if not _is_usual_order(*pair) for k in pair}
+    return [name for name in names if name in doubtful]
+
+
+def has_unusual_order(names: Iterable[str]) -> bool:
+    """Whether a bias precedes its weight or a layer its forerunner, as sorting leaves them."""
+    return any(_is_usual_order(b, a) for a, b in itertools.pairwise(names))
 
 
 def _fork(a: str, b: str) -> tuple[list[str], list[str]]:

@@ -1,5 +1,6 @@
 """Weighted sums of sets of weights."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from jax_ema._errors import CheckpointError, differences, warn
-from jax_ema._weights import dtypes, order
+from jax_ema._errors import ArgumentError, CheckpointError, differences, listing, warn
+from jax_ema._weights import adapters, dtypes, order
 from jax_ema._weights.tensors import Tensor, cast
 from jax_ema._weights.weights import Weights, as_weights
 
@@ -33,18 +34,40 @@ def merge(sources: Sequence[Mapping[str, Any]], shares: Iterable[float] | None =
         The merged weights, for `write`.
 
     Raises:
-        CheckpointError: The sources differ in their names or shapes.
+        CheckpointError: The sources differ in their names or shapes, or are adapters of different
+            scales.
         ValueError: The shares do not fit the sources.
     """
     parts = np.ones(len(sources)) if shares is None else np.array(list(shares), float)
     if len(parts) != len(sources) or not 0 < parts.sum() < np.inf:
-        raise ValueError(f"shares must be {len(sources)} numbers that have a positive sum.")
+        raise ArgumentError(f"shares must be {len(sources)} numbers that have a positive sum.")
     sets = list(map(as_weights, sources))
     require_one_model({f"source {number}": one for number, one in enumerate(sets, 1)})
-    if len({one.role for one in sets}) > 1:
-        warn("These are not all the same copy. --weights takes the same one from each.")
+    _require_one_scale(sets)
+    if {"ema", "online"} <= {one.role for one in sets}:
+        warn("Some of these are averages, and some are trained weights. They are merged as given.")
     tensors = {name: _sum_lazily(name, sets, parts) for name in sets[-1]}
     return _add_shared_facts(_keep_ties(tensors, sets), sets)
+
+
+def _require_one_scale(sets: list[Weights]) -> None:
+    """An adapter's factors mean something only with its scale, and the result can have just one."""
+    if not adapters.is_adapter(sets[-1]):
+        return
+    scales = {}
+    for number, one in enumerate(sets, 1):
+        with contextlib.suppress(CheckpointError):  # Its scale is not stored.
+            layers = adapters.parse(one.tensors, one.adapter).layers
+            scales[number] = {name: factors.scale for name, factors in layers.items()}
+    first, *others = list(scales.values()) or [{}]
+    for layer, scale in first.items():
+        if any(other[layer] != scale for other in others):
+            lines = (f"source {number}: {own[layer]:g}" for number, own in scales.items())
+            raise CheckpointError(
+                "These adapters have different scales, so their factors cannot be averaged. Fold "
+                "each into the base with pytorch.merge_adapter (convert --base), and merge the "
+                f"results.{listing(f'the scale of {layer}', lines)}"
+            )
 
 
 def _sum_lazily(name: str, sets: list[Weights], shares: np.ndarray) -> Tensor:
@@ -75,7 +98,7 @@ def _add_shared_facts(tensors: dict[str, Tensor], sets: list[Weights]) -> Weight
         ordered.ordered,
         listed.parameters,
         listed.buffers,
-        adapter=sets[-1].adapter,
+        adapter=next((one.adapter for one in reversed(sets) if one.adapter is not None), None),
         _origin=dataclasses.replace(sets[-1]._origin, rest={}),
     )
 

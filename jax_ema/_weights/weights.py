@@ -27,6 +27,7 @@ class Origin:
         rest: What else the source holds outside its optimizers, such as Linen's batch statistics.
         home: The location of their model, among the names in `rest`.
         has_joined_statistics: Whether they include batch statistics that were stored apart.
+        find_step: Reads the checkpoint's training step, if it has one.
     """
 
     folders: tuple[Path, ...] = ()
@@ -37,6 +38,7 @@ class Origin:
     rest: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
     home: str = ""
     has_joined_statistics: bool = False
+    find_step: Callable[[], int | None] = lambda: None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -107,25 +109,6 @@ class Weights(Mapping[str, np.ndarray]):
         narrow = {name: cast_lazily(name, tensor, dtype) for name, tensor in floats.items()}
         return dataclasses.replace(self, tensors={**self.tensors, **narrow})
 
-    def watch(self, advance: Callable[[int], object]) -> "Weights":
-        """The same weights, which tell `advance` the size of each tensor as it is read.
-
-        Args:
-            advance: It gets a number of bytes, as for a progress bar.
-
-        Returns:
-            New weights. These stay as they are.
-        """
-
-        def report(tensor: Tensor) -> Tensor:
-            def load() -> np.ndarray:
-                advance(tensor.nbytes)
-                return tensor.load()
-
-            return dataclasses.replace(tensor, load=load, region=None)
-
-        return dataclasses.replace(self, tensors={k: report(t) for k, t in self.tensors.items()})
-
 
 def as_weights(state_dict: Mapping[str, Any]) -> Weights:
     """Any state dict: from a file, or of NumPy, JAX or PyTorch arrays."""
@@ -137,4 +120,5 @@ def as_weights(state_dict: Mapping[str, Any]) -> Weights:
             "with .ema(), .online() or .weights(), or from a Flax model with from_flax."
         )
     tensors = {name: as_tensor(name, value) for name, value in state_dict.items()}
-    return Weights(tensors, ordered=order.judge(tensors))
+    is_from_module = hasattr(state_dict, "_metadata")  # As `state_dict()` marks its result.
+    return Weights(tensors, ordered=is_from_module or order.judge(tensors))

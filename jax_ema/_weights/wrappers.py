@@ -104,6 +104,13 @@ def checked_names(like: Iterable[str] | None) -> list[str] | None:
     return names  # type: ignore[return-value]
 
 
+def ordered_names(param_names: Iterable[str] | None) -> list[str] | None:
+    """`checked_names`, for an argument whose order counts."""
+    if isinstance(param_names, set | frozenset):
+        raise TypeError("param_names gives an order, and a set has none. Pass a list.")
+    return checked_names(param_names)
+
+
 def skeleton(name: str) -> str:
     """What is left of a name without anything that might be a wrapper."""
     return ".".join(_without(name.split("."), CERTAIN + DOUBTFUL)) if "mod" in name else name

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from jax_ema._core.decay import Decay, whole
-from jax_ema._errors import CheckpointError, listing, warn
+from jax_ema._errors import ArgumentError, CheckpointError, listing, warn
 from jax_ema._read import series, values
 from jax_ema._read.checkpoint import Checkpoint
 from jax_ema._read.decision import Average
@@ -23,7 +23,7 @@ from jax_ema._weights.weights import Weights
 from jax_ema.posthoc import _counting, _motion
 from jax_ema.posthoc._motion import Move, Share
 from jax_ema.posthoc._profiles import Pace, Profile
-from jax_ema.posthoc._rules import Track
+from jax_ema.posthoc._rules import OVERRULE, Track
 from jax_ema.posthoc._runs import ROUNDING, TRAINED, Run, StoredAverage, find_epsilon
 
 Decays = Decay | Mapping[str, Decay | None] | None
@@ -36,13 +36,13 @@ def open_named(
     """The checkpoints that the caller has named, and their steps, oldest first."""
     counts = {name: whole(f"The step of {name}", step, 0) for name, step in steps.items()}
     if not counts or len(set(counts.values())) < len(counts):
-        raise ValueError(f"steps must give each checkpoint a step of its own, not {counts}.")
+        raise ArgumentError(f"steps must give each checkpoint a step of its own, not {counts}.")
     paths = [folder / name for name in sorted(counts, key=counts.__getitem__)]
     run = {path: series.narrow_to_params(read(path)) for path in paths}
     return series.share_warnings(run), sorted(counts.values())
 
 
-def make_run(run: Series, decay: Decays, counts: list[int] | None = None) -> Run:
+def make_run(run: Series, decay: Decays, is_checked: bool, counts: list[int] | None = None) -> Run:
     rules = _name_rules(run, decay)
     if counts is None:
         run = _keep_averaged(run, rules)
@@ -53,18 +53,20 @@ def make_run(run: Series, decay: Decays, counts: list[int] | None = None) -> Run
     sums.require_one_model(
         {str(paths[n]): one for own in copies.values() for n, one in sorted(own.items())}
     )
-    moves = _follow(paths, counts, copies[TRAINED] or copies[next(iter(rules))])
+    moves = _follow(counts, copies[TRAINED] or copies[next(iter(rules))])
+    shares = {name: _measure_shares(copies[TRAINED], copies[name]) for name in rules}
+    if is_checked:
+        _require_no_jump(paths, moves, next(iter(shares.values()), {}))
 
     profiles: dict[str, Callable[[int], Profile]] = {}
     for name, rule in rules.items():
-        shares = _measure_shares(copies[TRAINED], copies[name])
-        track = Track(name, paths, counts, averages[name], shares)
+        track = Track(name, paths, counts, averages[name], shares[name], is_checked)
         profiles[name] = track.find_history(rule).profile
     profiles[TRAINED] = Profile.of_weights
 
-    gap = max((move.gap for move in moves), default=1)
+    gap = max((move.gap for move in moves.values()), default=1)
     stored = _list_stored(paths, counts, copies, profiles, gap)
-    return Run(stored, _find_pace(stored, moves), _has_raw_copies=True)
+    return Run(stored, _find_pace(stored, list(moves.values())), _has_raw_copies=True)
 
 
 def _list_stored(
@@ -116,9 +118,9 @@ def _name_rules(run: Series, decay: Decays) -> dict[str, Decay | None]:
             "posthoc.read(folder, decay={name: rule, ...}), for those of one model."
         )
     if decay is not None:
-        warn(
-            f"No average was found in {path}, so its weights count as the trained ones and the "
-            "stored decay is not used. If it has one, name it with layout=."
+        raise CheckpointError(
+            f"A stored decay was given, and no average was found in {path}. Name its location with "
+            "layout= (--ema-at), or omit decay= (--stored-decay) to use the weights alone."
         )
     return {}
 
@@ -147,7 +149,7 @@ def _take_copies(run: Series, names: list[str]) -> dict[str, Copies]:
         return {TRAINED: {n: ckpt.weights() for n, ckpt in checkpoints.items()}}
     name, trained = names[0], Copies()
     for number, ckpt in checkpoints.items():
-        if ckpt.has("online", name):
+        if ckpt._decision.has_trained(name):
             weights = ckpt.online(name)
             is_overwritten = _get_average(ckpt, name).layout.overwrites_trained and (
                 values.samples_agree(weights.tensors, copies[name][number].tensors)
@@ -156,17 +158,23 @@ def _take_copies(run: Series, names: list[str]) -> dict[str, Copies]:
     return copies | {TRAINED: trained}
 
 
-def _follow(paths: list[Path], counts: list[int], copies: Copies) -> list[Move]:
-    """The moves of one copy through the run. It warns where they are not one run's."""
-    pairs = list(itertools.pairwise(copies))
-    moves = [Move.measure(copies[a], copies[b], counts[b] - counts[a]) for a, b in pairs]
-    if jumps := [pairs[number] for number in _motion.list_jumps(moves)]:
-        warn(
+def _follow(counts: list[int], copies: Copies) -> dict[tuple[int, int], Move]:
+    """The moves of one copy through the run, by the positions of their two ends."""
+    pairs = itertools.pairwise(copies)
+    return {(a, b): Move.measure(copies[a], copies[b], counts[b] - counts[a]) for a, b in pairs}
+
+
+def _require_no_jump(
+    paths: list[Path], moves: Mapping[tuple[int, int], Move], shares: Mapping[int, Share]
+) -> None:
+    """An average that carries on across a jump shows that only the learning rate jumped."""
+    jumps = map(list(moves).__getitem__, _motion.list_jumps(list(moves.values())))
+    if open_jumps := [(a, b) for a, b in jumps if b not in shares or not shares[b].is_carried_on]:
+        raise CheckpointError(
             f"The weights jump between some checkpoints in {paths[0].parent}. Unless the learning "
-            "rate jumped too, they are from another run: move those away."
-            + listing("jumps", (f"{paths[a].name} to {paths[b].name}" for a, b in jumps))
+            f"rate jumped too, they are from another run: move those away. {OVERRULE}"
+            + listing("jumps", (f"{paths[a].name} to {paths[b].name}" for a, b in open_jumps))
         )
-    return moves
 
 
 def _measure_shares(trained: Copies, averages: Copies) -> dict[int, Share]:

@@ -16,7 +16,6 @@ from jax_ema._runs import torch_run
 
 Counts = list[int]
 _OTHER_UNIT = re.compile(r"(?i)(?<![a-z])(epochs?|ep|e|kimg|k|snapshot|milestone)(?![a-z])")
-_EPOCH_KEYS = ("epoch", "start_epoch", "state.epoch", "meta.epoch")
 _MOST_STEPS = 10**8  # A larger number in a name is a date or a time.
 _REMEDY = "Give each one's step with steps={name: step, ...} (--stored-step NAME=STEP)."
 
@@ -93,13 +92,15 @@ def _may_be_steps(run: Series, numbers: Counts) -> bool:
     """
     if numbers[-1] >= _MOST_STEPS or any(map(_counts_epochs, run, run.values(), numbers)):
         return False
+    steps = (ckpt.step for ckpt in run.values())  # Some of them may store one.
+    if any(step and not _are_near(step, n) for step, n in zip(steps, numbers, strict=True)):
+        return False
     is_orbax = all(ckpt._decision.index.contents.step is not None for ckpt in run.values())
     return is_orbax or all(b - a > 1 for a, b in itertools.pairwise(numbers))
 
 
 def _counts_epochs(path: Path, ckpt: Checkpoint, number: int) -> bool:
-    epochs = (ckpt._decision.index.whole.count(key) for key in _EPOCH_KEYS)
-    is_stored = any(epoch is not None and abs(epoch - number) <= 1 for epoch in epochs)
+    is_stored = optimizer_states.is_epoch(ckpt._decision.index.whole, number)
     return bool(_OTHER_UNIT.search(path.name)) or (is_stored and number > 1)
 
 

@@ -72,6 +72,11 @@ class Share:
             return cls(0, math.inf if change.any() else 0)
         return cls(product / float(way @ way), float(change @ change) / product)
 
+    @property
+    def is_carried_on(self) -> bool:
+        """Whether the later average is mostly the earlier one, so that both are one run's."""
+        return self.high < _TELLING_SHARE
+
     def find_excess(self, stated: float) -> float:
         """The factor by which a share lies outside the bounds; 1 if it is within them."""
         low, high, stated = (

@@ -1,5 +1,6 @@
 """Opens a folder of snapshots, from this package, ema-pytorch or EDM2, or of checkpoints."""
 
+import dataclasses
 import functools
 import os
 import re
@@ -35,6 +36,10 @@ def read(
     like: Iterable[str] | None = None,
     layout: str | Mapping[str, str] | None = None,
     at: str | None = None,
+    step: int | None = None,
+    unreplicate: bool = True,
+    exchanged: bool | None = None,
+    check_values: bool = True,
 ) -> Run:
     """Opens a folder of snapshots, or of a run's ordinary checkpoints.
 
@@ -52,33 +57,50 @@ def read(
         like: For checkpoints, as in `jax_ema.read`.
         layout: Likewise.
         at: Likewise.
+        step: The step at which the run is to end; by default its latest.
+        unreplicate: For checkpoints, as in `jax_ema.read`.
+        exchanged: Likewise.
+        check_values: For checkpoints, whether to refuse a rule that a sample of the values
+            contradicts, and weights that jump as if to another run's.
 
     Returns:
         The run, for `reconstruct`, `fit`, `weights` and `sweep`.
 
     Raises:
-        CheckpointError: The folder is not one run's, or its steps or its rule are unknown.
+        CheckpointError: The folder is not one run's, or its steps or its rule are unknown or
+            contradicted.
     """
     path = addresses.resolve(folder)
     names = list(like) if isinstance(like, Iterator) else like  # Every checkpoint needs them.
-    read_one = functools.partial(jax_ema.read, like=names, layout=layout, at=at)
+    read_one = functools.partial(
+        jax_ema.read, like=names, layout=layout, at=at, unreplicate=unreplicate, exchanged=exchanged
+    )
     if steps is not None:
-        run, counts = _checkpoints.open_named(path, steps, read_one)
-        return _checkpoints.make_run(run, decay, counts)
+        kept = {name: own for name, own in steps.items() if step is None or own <= step}
+        run, counts = _checkpoints.open_named(path, kept, read_one)
+        return _checkpoints.make_run(run, decay, check_values, counts)
     if _has_own_snapshots(path):
-        return _own(folder)
+        return _end_at(step, _own(folder))
     children = sorted(child.name for child in path.iterdir()) if path.is_dir() else []
     if files := list(filter(None, map(_EMA_PYTORCH.fullmatch, children))):
         rules = _list_karras_rules(path, sigma_rels, gammas, update_every)
-        return _ema_pytorch(path, files, rules)
+        return _end_at(step, _ema_pytorch(path, files, rules))
     if files := list(filter(None, map(_EDM2.fullmatch, children))):
-        return _edm2(path, files, batch_size)
-    if not orbax_steps.is_checkpoint(path) and (run := series.open_series(path, read_one)):
-        return _checkpoints.make_run(run, decay)
+        return _end_at(step, _edm2(path, files, batch_size))
+    if not orbax_steps.is_checkpoint(path) and (run := series.open_series(path, read_one, step)):
+        return _checkpoints.make_run(run, decay, check_values)
     raise CheckpointError(
         f"{path} holds no snapshots or checkpoints. Pass the folder that has all of a run's."
         + listing("it holds", children)
     )
+
+
+def _end_at(step: int | None, run: Run) -> Run:
+    if step is None:
+        return run
+    if step not in (counts := sorted({stored.count for stored in run._stored})):
+        raise CheckpointError(f"No snapshot has the step {step}. Pass one such as {counts[-8:]}.")
+    return dataclasses.replace(run, _stored=[one for one in run._stored if one.count <= step])
 
 
 def _has_own_snapshots(folder: Path) -> bool:

@@ -11,7 +11,7 @@ from jax_ema import pytorch, schedules
 from jax_ema._convert import loading
 from jax_ema._core import readers
 from jax_ema._core.decay import Decay, as_schedule, whole
-from jax_ema._errors import CheckpointError, warn
+from jax_ema._errors import ArgumentError, CheckpointError, listing, warn
 from jax_ema._index import nesting
 from jax_ema._orbax.stored import as_leaf
 from jax_ema._weights.weights import Weights, as_weights
@@ -24,7 +24,8 @@ from jax_ema.posthoc._solver import Fit
 
 Folder = str | os.PathLike[str] | Run
 Target = Decay | str
-POOR_FIT = 0.25
+MAX_ERROR = 0.25
+_WIDEST = 0.29  # No sigma_rel is larger, and an average with a smaller decay is hardly one.
 _TELLING_SHARE = 0.01
 
 
@@ -55,8 +56,9 @@ def reconstruct(
     *,
     like: Any = None,
     count: int | None = None,
+    max_error: float = MAX_ERROR,
 ) -> Any:
-    """What `ema(decay)` would hold after `count` calls. Warns if the snapshots cannot give that.
+    """What `ema(decay)` would hold after `count` calls.
 
     Args:
         folder: A folder of snapshots or checkpoints, or the result of `read`.
@@ -66,44 +68,49 @@ def reconstruct(
         like: The weights, as in `ema_params`. Without it the result is nested dicts or, from
             PyTorch's files, a state dict.
         count: By default the last snapshot's.
+        max_error: The largest expected error to accept, as a share of the average's distance from
+            the trained weights. `fit` gives that error.
 
     Returns:
         The average, or a list or dict of averages.
 
     Raises:
-        CheckpointError: The folder cannot be opened as one run, or `count` is past its end.
+        CheckpointError: The folder cannot be opened as one run, `count` is past its end, or the
+            snapshots cannot give the average within `max_error`.
+        ValueError: A number is below 0.29, and so more likely a width than a decay.
     """
     run = as_run(folder)
+
+    def make(targets: Sequence[Any]) -> list[Any]:
+        found = fits(run, targets, count)
+        require_good(run, targets, found, max_error)
+        return list(build(run, found, count, like))
+
     if isinstance(decay, Mapping):
-        return dict(
-            zip(decay, reconstruct(run, list(decay.values()), like=like, count=count), strict=True)
-        )
-    if not isinstance(decay, list | tuple):
-        return reconstruct(run, [decay], like=like, count=count)[0]  # type: ignore[list-item]
-    _warn_of_widths(decay)
-    found = fits(run, decay, count)
-    warn_of_poor(run, decay, found)
-    return list(build(run, found, count, like))
+        return dict(zip(decay, make(list(decay.values())), strict=True))
+    return make(decay) if isinstance(decay, list | tuple) else make([decay])[0]
 
 
-def weights(folder: Folder, decay: Target, *, count: int | None = None) -> Weights:
+def weights(
+    folder: Folder, decay: Target, *, count: int | None = None, max_error: float = MAX_ERROR
+) -> Weights:
     """As `reconstruct`, but worked out as each tensor is read, for `jax_ema.write`.
 
     Args:
         folder: As in `reconstruct`.
         decay: One target, as in `reconstruct`.
         count: As in `reconstruct`.
+        max_error: As in `reconstruct`.
 
     Returns:
         The average, with its count.
 
     Raises:
-        CheckpointError: The folder cannot be opened as one run, or `count` is past its end.
+        CheckpointError: As in `reconstruct`.
     """
     run = as_run(folder)
-    _warn_of_widths([decay])
     found = fits(run, [decay], count)
-    warn_of_poor(run, [decay], found)
+    require_good(run, [decay], found, max_error)
     merged = Mixture.of(run, found, count).add_up_lazily()
     if merged.framework == "jax":
         nest = merged._origin.nest
@@ -111,7 +118,8 @@ def weights(folder: Folder, decay: Target, *, count: int | None = None) -> Weigh
             merged._origin, nest=lambda v: nesting.unbox_nnx_state(nest(v))
         )
         merged = dataclasses.replace(merged, _origin=origin)
-    return dataclasses.replace(merged, count=count or run.averages[-1][0])
+    settings = {"decay": decay} if type(decay) is float else {}
+    return dataclasses.replace(merged, count=count or run.averages[-1][0], settings=settings)
 
 
 def as_run(folder: Folder) -> Run:
@@ -137,6 +145,15 @@ def _profile(run: Run, target: Target, count: int) -> Profile:
                 f"No average {target!r} is stored at count {count}. There are {run.averages[-8:]}."
             )
         return run._stored[run.averages.index((count, target))].profile
+    if (
+        isinstance(target, float | np.floating)
+        and not isinstance(target, Width)
+        and 0 < target < _WIDEST
+    ):
+        raise ArgumentError(
+            f"A number is a decay here, and {target} is too small for one. For a width, pass "
+            f"schedules.power(sigma_rel={target}) (--sigma-rel). For that decay, pass a function."
+        )
     schedule = (
         schedules.power(sigma_rel=target) if isinstance(target, Width) else as_schedule(target)
     )
@@ -148,13 +165,18 @@ def _profile(run: Run, target: Target, count: int) -> Profile:
     return History(schedule).profile(count * (run._scale or 1))
 
 
-def warn_of_poor(run: Run, targets: Sequence[Target], found: Sequence[Fit]) -> None:
+def require_good(
+    run: Run, targets: Sequence[Target], found: Sequence[Fit], max_error: float
+) -> None:
+    if not max_error >= 0:
+        raise ArgumentError(f"max_error must be 0 or more, not {max_error!r}.")
     pairs = list(zip(targets, found, strict=True))
-    if poor := [f"{t!r} ({fit.error:.0%})" for t, fit in pairs if fit.error > POOR_FIT]:
-        warn(
-            f"The snapshots cannot give {', '.join(poor)}. That is the expected error, as a share "
-            "of the average's distance from the trained weights. Choose a wider average or a "
-            "snapshot's own count, or save snapshots more often."
+    if poor := [f"{t!r}: {fit.error:.1%}" for t, fit in pairs if not fit.error <= max_error]:
+        raise CheckpointError(
+            f"The snapshots cannot give this average within {max_error:.0%} of its distance from "
+            "the trained weights. Choose a wider average or a snapshot's own count, or accept the "
+            "error with max_error= (--max-error). A stored average is also given by its name."
+            + listing("expected error", poor)
         )
     _warn_of_breaks(run, [fit for target, fit in pairs if not isinstance(target, str)])
 
@@ -170,12 +192,6 @@ def _warn_of_breaks(run: Run, mixed: Sequence[Fit]) -> None:
                 "and the fit's error allows for any history of that part. A narrower average "
                 "needs less of it."
             )
-
-
-def _warn_of_widths(targets: Sequence[Target]) -> None:
-    numbers = (t for t in targets if isinstance(t, float | np.floating) and type(t) is not Width)
-    if any(0 < number < 0.29 for number in numbers):
-        warn("A number is a decay here. For a width, pass schedules.power(sigma_rel=...).")
 
 
 def build(run: Run, found: Sequence[Fit], count: int | None, like: Any) -> Iterator[Any]:

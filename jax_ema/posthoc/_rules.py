@@ -19,9 +19,8 @@ from jax_ema.posthoc._motion import Share
 from jax_ema.posthoc._profiles import History
 
 _WRONG_THROUGHOUT, _WRONG_ONCE = 1.2, 2.5  # Factors of 1 - decay.
+OVERRULE = "If you know better, pass check_values=False (--no-check-values)."
 _SAME_RATE = 0.01  # Relative.
-_ARGUMENTS = ("", "args", "config", "cfg", "hparams", "hyper_parameters")
-_ARGUMENT_DECAYS = ("ema_decay", "ema_rate", "ema_beta", "model_ema_decay")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +31,7 @@ class Track:
         name: What the checkpoints call it.
         paths: The checkpoints, as are `counts` and `averages`.
         shares: What the values say of the gap that ends at each position.
+        is_checked: Whether they may overrule the caller and the files.
     """
 
     name: str
@@ -39,6 +39,7 @@ class Track:
     counts: Sequence[int]
     averages: Sequence[Average]
     shares: Mapping[int, Share]
+    is_checked: bool
 
     def find_history(self, decay: Decay | None) -> History:
         """The files' rule, unless they have none or only the given one fits the values."""
@@ -48,7 +49,8 @@ class Track:
         if history is None:
             raise self._explain_lack_of_rule()
         self._check_last_decays(history)
-        self._check_values(history)
+        if self.is_checked:
+            self._check_values(history)
         return history
 
     @property
@@ -69,13 +71,7 @@ class Track:
         return None if schedule is None else History(schedule, first.every)
 
     def _describe_rule(self, average: Average) -> AverageRule:
-        """A script that has no EMA class may still save its arguments."""
-        settings, index = dict(average.claim.bookkeeping.settings), average.copies.average.index
-        if self._layout_preset is None:
-            found = (index.whole.value(at, key) for at in _ARGUMENTS for key in _ARGUMENT_DECAYS)
-            decays = {value for value in found if isinstance(value, float)}
-            settings = ({"ema_decay": decays.pop()} if len(decays) == 1 else {}) | settings
-        return AverageRule.of(self._layout_preset, settings)
+        return AverageRule.of(self._layout_preset, average.claim.bookkeeping.settings)
 
     def _make_history(self, schedule: Schedule) -> History:
         first = self.averages[0]
@@ -93,14 +89,17 @@ class Track:
         ours, theirs = (_find_mean_rate(history.schedule, count) for history in (stored, given))
         if math.isclose(ours, theirs, rel_tol=_SAME_RATE):
             return stored if is_whole else given
-        is_refuted = self._is_wrong(stored) and not self._is_wrong(given)
-        warn(
+        conflict = (
             f"The checkpoints store a decay of {1 - ours:.7g} for {self.name!r}, and "
-            f"{1 - theirs:.7g} was given. "
-            + ("Only the given one fits the values" if is_refuted else "The stored one counts")
-            + "."
+            f"{1 - theirs:.7g} was given."
         )
-        return given if is_refuted else stored
+        if self.is_checked and (self._is_wrong(given) or not self._is_wrong(stored)):
+            raise CheckpointError(
+                f"{conflict} The values do not favour the given one. Omit decay= (--stored-decay). "
+                + OVERRULE
+            )
+        warn(f"{conflict} The given one counts.")
+        return given
 
     def _explain_lack_of_rule(self) -> CheckpointError:
         remedy = "Open the folder with posthoc.read(folder, decay=...) (--stored-decay)."
@@ -142,21 +141,21 @@ class Track:
     def _check_values(self, history: History) -> None:
         if self._is_wrong(history):
             preset = self._layout_preset
-            warn(
+            raise CheckpointError(
                 f"The average {self.name!r} in {self.paths[0].parent} does not move as "
                 f"{history.schedule!r} says: its values suggest a decay of "
-                f"{self._describe_decay()} for each count. The result will be further off than "
-                "the fit claims. Pass decay= (--stored-decay) the rule that the run used"
-                + (f", which for this layout is presets.{preset}(...)." if preset else ".")
+                f"{self._describe_decay()} for each count. Pass decay= (--stored-decay) the rule "
+                "that the run used"
+                + (f", which for this layout is presets.{preset}(...). " if preset else ". ")
+                + OVERRULE
             )
-            return
         odd = [n for n, excess in self._list_excesses(history).items() if excess > _WRONG_ONCE]
         if odd:
-            warn(
+            raise CheckpointError(
                 f"The average {self.name!r} does not follow from the checkpoint before in all of "
                 f"{self.paths[0].parent}. It was reset, had another decay, or is another run's. "
-                "The result will be further off than the fit claims. Keep only the checkpoints "
-                "after the break, or pass decay= a schedule for the whole run."
+                "Keep only the checkpoints after the break, or pass decay= a schedule for the "
+                f"whole run. {OVERRULE}"
                 + listing(
                     "breaks", (f"{self.paths[n - 1].name} to {self.paths[n].name}" for n in odd)
                 )

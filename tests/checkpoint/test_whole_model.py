@@ -290,7 +290,8 @@ def test_each_linen_network_has_its_own_statistics(tmp_path, is_nested, is_ours)
 def test_beside_averaged_statistics_like_says_what_is_wanted(tmp_path, name):
     run = linen_run(mask={"layers_0": True, "layers_1": False})
     averaged = moved(run["batch_stats"], 5)
-    run["ema_stats"] = jax_ema.averager({name: 0.9}).init(averaged)
+    averager = jax_ema.averager({name: 0.9})
+    run["ema_stats"] = averager.update(averaged, averager.init(averaged))
     checkpoint.save(tmp_path / "run", run)
     params = jax_ema.ema_params(run["opt_state"], run["params"])
     cases = [(run["params"], params), (run["batch_stats"], averaged)]

@@ -224,3 +224,79 @@ def test_a_terminal_gets_a_progress_bar(cli):
     assert b"Converting" in os.read(screen, 4096)
     for descriptor in (screen, terminal):
         os.close(descriptor)
+
+
+def test_an_error_of_our_own_keeps_its_traceback(cli, monkeypatch):
+    monkeypatch.setattr(jax_ema, "diff", lambda a, b: np.ones(2) + np.ones(3))
+    with pytest.raises(ValueError, match="broadcast"):
+        cli("diff run.pt")
+
+
+@pytest.mark.parametrize("command", ["inspect", "convert", "diff", "merge", "posthoc"])
+def test_every_command_takes_the_same_flags_for_its_source(cli, command):
+    text = cli(f"{command} --help")
+    flags = (
+        "step",
+        "at",
+        "like",
+        "ema-at",
+        "online-at",
+        "stored-decay",
+        "exchanged",
+        "unreplicate",
+    )
+    assert [flag for flag in flags if f"--{flag}" not in text] == []
+
+
+def test_a_step_is_chosen_in_every_command(cli):
+    for step in (10, 20, 30):
+        checkpoint.save(f"run/{step}", {"params": {"w": np.full(3, step, "f4")}})
+    cli(json.loads(cli("inspect run --step 20 --json"))["next"].removeprefix("jax-ema"))
+    assert "1 identical" in cli("diff weights.safetensors run/20")
+    assert "1 identical" in cli("diff run run/20 --step 20")
+    cli("merge run --last 2 --step 20 -o mean.safetensors")
+    cli("posthoc run last.safetensors --decay 0 --step 20")
+    assert [load_file(f"{name}.safetensors")["w"][0] for name in ("mean", "last")] == [15, 20]
+
+
+def save_step(name, value, **more):
+    save_msgpack(name, {"params": {"w": np.full(3, value, "f4")}} | more)
+
+
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_merge_puts_checkpoints_in_the_order_of_their_steps(cli, is_stored):
+    stems = "cab" if is_stored else ("step_8000", "step_9000", "step_10000")
+    names = {n: f"{stem}.msgpack" for n, stem in zip((8000, 9000, 10000), stems, strict=True)}
+    for step, name in names.items():
+        save_step(name, step, **({"step": step} if is_stored else {}))
+    cli(f"merge {' '.join(sorted(names.values()))} --decay 0.5 -o out.safetensors")
+    assert load_file("out.safetensors")["w"][0] == 8000 / 4 + 9000 / 4 + 10000 / 2
+
+
+def test_stored_steps_outrank_bare_numbers(cli):
+    for rank, step in enumerate((300, 100, 200)):
+        save_step(f"top/best{rank}.msgpack", step, step=step)
+    cli("merge top --last 2 -o out.safetensors")
+    assert load_file("out.safetensors")["w"][0] == 250
+
+
+def test_a_damaged_checkpoint_among_the_last_is_not_passed_over(cli):
+    for step in (1, 2, 3, 4):
+        save_step(f"run/step{step}.msgpack", step)
+    os.truncate("run/step2.msgpack", 20)
+    assert "one of the last 3" in cli("merge run --last 3 -o out.safetensors", 1)
+    cli("merge run --last 2 -o out.safetensors")
+    assert load_file("out.safetensors")["w"][0] == 3.5
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_list_of_names_as_editors_save_it(cli, encoding):
+    jax_ema.write("two.pt", ema={"größe": np.ones(1), "a": np.zeros(2)})
+    Path("names.txt").write_bytes("größe\r\na \r\n\r\n".encode(encoding))
+    cli("convert two.pt list.safetensors --layout diffusers --count 1 --param-names names.txt")
+    assert load_file("list.safetensors")["shadow_params.0"].tolist() == [1]
+
+
+def test_diff_calls_nothing_equal_that_it_cannot_compare():
+    a, b = {"x": np.ones(2), "y": np.ones(2)}, {"y": np.ones(3), "z": np.ones(2)}
+    assert jax_ema.diff(a, b) == dict.fromkeys("xyz", (np.inf, np.inf))

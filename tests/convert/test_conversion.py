@@ -175,12 +175,37 @@ def test_a_lone_placeholder_is_a_layers_own_name():
         pytorch.from_flax(nested, rules=rules)
 
 
-@pytest.mark.parametrize(
-    "rule", [pytorch.rename("fc", "fx"), pytorch.ignore("fx"), pytorch.zeros("fx")]
-)
-def test_a_rule_that_matches_nothing_warns(rule):
+@pytest.mark.parametrize("rule", [pytorch.rename("fc", "fx"), pytorch.ignore("fx")])
+def test_a_rule_for_names_that_matches_nothing_warns(rule):
     with pytest.warns(jax_ema.EmaWarning, match="(?s)match nothing.*fx"):
         pytorch.to_flax(arrays(fc__weight=(2, 3)), {"fc": dense(3, 2)}, rules=[rule])
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        pytorch.zeros("fx"),
+        pytorch.reorder("fx", "a b -> b a", a=2, b=1),
+        pytorch.rearrange("fx.kernel", "a b -> b a"),
+        pytorch.fuse(["a", "b"], "fx"),
+        pytorch.split("fc", ["fx", "fy"]),
+        pytorch.stack("fc.{i}", "fx"),
+        pytorch.lora(2, "fx"),
+    ],
+)
+def test_a_rule_that_changes_values_must_match(rule):
+    with pytest.raises(CheckpointError, match="fx"):
+        pytorch.to_flax(arrays(fc__weight=(2, 3)), {"fc": dense(3, 2)}, rules=[rule])
+
+
+@pytest.mark.parametrize("name", ["fc.bias", "head.weight", "cls_token", "pos_embed", "gamma"])
+def test_from_flax_takes_no_parameter_from_like(name):
+    model, like = {"fc": {"kernel": np.ones((3, 2), "f4")}}, arrays(fc__weight=(2, 3))
+    like |= {name: np.full(2, 7, "f4"), "rope.inv_freq": np.full(2, 5, "f4"), "ids": np.arange(2)}
+    with pytest.raises(CheckpointError, match=rf"(?s)ignore.*only in like:\s+{name} \S+$"):
+        pytorch.from_flax(model, like=like)
+    found = pytorch.from_flax(model, like=like, rules=[pytorch.ignore(name)])
+    assert [found[k].sum() for k in ("fc.weight", name, "rope.inv_freq", "ids")] == [6, 14, 10, 1]
 
 
 def test_axes_of_size_one_need_no_rule():

@@ -74,7 +74,7 @@ def test_the_best_of_a_sweep_is_a_width(tmp_path):
         snapshots.save(state := train(tx, weights(), 40)[1])
     best = posthoc.sweep(tmp_path, lambda average: 0, [0.1]).best
     assert_same(posthoc.reconstruct(tmp_path, best), jax_ema.ema_params(state, name="sigma_0.1"))
-    with pytest.raises(EmaWarning, match="For a width"):
+    with pytest.raises(ValueError, match="For a width"):
         posthoc.reconstruct(tmp_path, float(best))
 
 

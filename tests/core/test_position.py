@@ -169,3 +169,10 @@ def test_weights_that_are_passed_as_updates_point_to_averager(tx, wrap):
     for update in (lambda w: tx.update(w, state), lambda w: tx.update(w, state, w)):
         with pytest.raises(ValueError, match="averager"):
             wrap(update)(weights())
+
+
+def test_a_run_cannot_leave_with_the_average_of_a_link_that_was_not_last(tmp_path):
+    params, state = train(optax.chain(jax_ema.ema(0.5), optax.sgd(0.1)), weights(), 2)
+    checkpoint.save(tmp_path / "run", {"params": params, "opt_state": state})
+    with pytest.raises(jax_ema.CheckpointError, match="not the last thing"):
+        checkpoint.restore(tmp_path / "run", {"params": params, "ema": params}, ema_into="ema")

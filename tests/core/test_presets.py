@@ -12,7 +12,7 @@ from jax_ema import presets
 CASES = {
     "lit_ema": (presets.lit_ema(), lambda n: min(0.9999, (n + 1) / (n + 10))),
     "lit_ema odd": (presets.lit_ema(0.9), lambda n: min(0.9, (n + 1) / (n + 10))),
-    "lit_ema level": (presets.lit_ema(use_num_upates=False), lambda n: 1 - 1.0001659e-4),
+    "lit_ema level": (presets.lit_ema(use_num_updates=False), lambda n: 1 - 1.0001659e-4),
     "mmengine": (presets.mmengine(), lambda n: 0 if n == 1 else 0.9998),
     "mmengine odd": (
         presets.mmengine(0.05, interval=3, gamma=7),

@@ -14,7 +14,6 @@ import pytest
 import safetensors.numpy
 from support import mutated
 
-import jax_ema
 from jax_ema import CheckpointError, pytorch
 
 LAYOUTS = [
@@ -40,9 +39,8 @@ def state_dict(seed):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_reads_back_whole(tmp_path, layout, both, suffix):
     path, online = tmp_path / f"w{suffix}", state_dict(1) if both else None
-    pytorch.write(
-        path, ema=state_dict(0), online=online, layout=layout, count=7, settings={"decay": 0.5}
-    )
+    facts = {"count": 7, "settings": {"decay": 0.5}, "param_names": list(state_dict(0))}
+    pytorch.write(path, ema=state_dict(0), online=online, layout=layout, **facts)
     ckpt = pytorch.read(path)
     assert (ckpt.layout, ckpt.count(), ckpt.settings["decay"]) == (layout, 7, 0.5)
     np.testing.assert_equal(dict(ckpt.ema()), state_dict(0))
@@ -61,10 +59,17 @@ def test_a_plain_file_remembers_which_copy_it_holds(tmp_path, role, suffix):
             getattr(ckpt, other)()
 
 
-def test_a_missing_count_or_decay_warns(tmp_path):
-    for layout, text in (("ema-pytorch", "count="), ("torch-ema", "decay")):
-        with pytest.warns(jax_ema.EmaWarning, match=text):
-            pytorch.write(tmp_path / "w.pt", ema=state_dict(0), layout=layout)
+@pytest.mark.parametrize(
+    ("layout", "text"),
+    [
+        *((name, "count=") for name in ("ema-pytorch", "averaged-model", "diffusers", "lightning")),
+        *((name, "decay") for name in ("torch-ema", "lit-ema")),
+    ],
+)
+def test_a_count_or_a_decay_is_never_invented(tmp_path, layout, text):
+    with pytest.raises(CheckpointError, match=text):
+        pytorch.write(tmp_path / "w.pt", ema={"weight": np.ones(2)}, layout=layout)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float8_e4m3fn"])
@@ -72,7 +77,7 @@ def test_a_cast_that_overflows_is_refused_and_the_old_file_stays(tmp_path, dtype
     path, fine = tmp_path / "w.pt", {"w": np.array([1.5]), "n": np.array(2**40)}
     pytorch.write(path, ema=fine, dtype=dtype)
     with pytest.raises(CheckpointError, match="big has float64 values that overflow"):
-        pytorch.write(path, ema=fine | {"big": np.array([1e5])}, dtype=dtype)
+        pytorch.write(path, ema=fine | {"big": np.array([1e5])}, dtype=dtype, overwrite=True)
     found = pytorch.read(path).ema()
     assert (found["w"].dtype.name, found["w"][0], found["n"]) == (dtype, 1.5, 2**40)
     assert list(tmp_path.iterdir()) == [path]
@@ -81,7 +86,7 @@ def test_a_cast_that_overflows_is_refused_and_the_old_file_stays(tmp_path, dtype
 def test_a_file_can_be_converted_onto_itself_and_stale_views_refuse(tmp_path):
     pytorch.write(path := tmp_path / "w.pt", ema=state_dict(0), online=state_dict(1), layout="dit")
     old = pytorch.read(path).ema()
-    pytorch.write(path, ema=old)
+    pytorch.write(path, ema=old, overwrite=True)
     np.testing.assert_equal(dict(pytorch.read(path).ema()), state_dict(0))
     with pytest.raises(CheckpointError, match="has changed"):
         old["module.step"]
@@ -90,7 +95,7 @@ def test_a_file_can_be_converted_onto_itself_and_stale_views_refuse(tmp_path):
 def test_shards_replace_a_single_file_and_the_reverse(tmp_path):
     path = tmp_path / "model.safetensors"
     for seed, (limit, files) in enumerate([(999, 1), (10, 4), (40, 3), (999, 1)]):
-        pytorch.write(path, ema=state_dict(seed), shard_bytes=limit)
+        pytorch.write(path, ema=state_dict(seed), shard_bytes=limit, overwrite=True)
         assert len(list(tmp_path.iterdir())) == files
         for opened in (path, tmp_path):
             np.testing.assert_equal(dict(pytorch.read(opened).ema()), state_dict(seed))
@@ -126,7 +131,9 @@ def test_a_bad_shard_path(index, shard, text):
 def test_shards_from_two_saves_are_refused(index):
     shard = index.with_name("model-00001-of-00002.safetensors")
     old = shard.read_bytes()
-    pytorch.write(index.with_name("model.safetensors"), ema=state_dict(1), shard_bytes=40)
+    pytorch.write(
+        index.with_name("model.safetensors"), ema=state_dict(1), shard_bytes=40, overwrite=True
+    )
     shard.write_bytes(old)
     with pytest.raises(CheckpointError, match="one save"):
         pytorch.read(index)
@@ -253,6 +260,8 @@ def test_fuzzed_files_are_read_or_refused_cleanly(tmp_path, suffix):
             layout=layout,
             count=1,
             settings={"decay": 0.5},
+            param_names=list(state_dict(0)),
+            overwrite=True,
         )
         whole = path.read_bytes()
         for attempt in range(80):

@@ -34,7 +34,7 @@ def measure(folder, decay):
     """The true error and the claimed one."""
     true = reference(WALK, decay)
     with warnings.catch_warnings(action="ignore"):
-        miss = np.linalg.norm(posthoc.reconstruct(folder, decay)["w"] - true)
+        miss = np.linalg.norm(posthoc.reconstruct(folder, decay, max_error=1)["w"] - true)
     return miss / np.linalg.norm(WALK[-1] - true), posthoc.fit(folder, decay).error
 
 
@@ -85,8 +85,10 @@ def test_an_adopted_average_of_an_unknown_decay(tmp_path):
     state = checkpoint.adopt(tmp_path / "old", like)["state"]
     state = record(tmp_path / "new", state, 300, 0.995)
     assert_honest(tmp_path / "new")
+    with pytest.raises(jax_ema.CheckpointError, match="by its name"):
+        posthoc.reconstruct(tmp_path / "new", 0.995)
     with pytest.warns(EmaWarning) as caught:
-        same = posthoc.reconstruct(tmp_path / "new", 0.995)
+        same = posthoc.reconstruct(tmp_path / "new", 0.995, max_error=0.5)
     assert "39% of the result" in str(caught[-1].message)  # That is 0.995**190.
     assert_same(same, state.weight_ema["ema"])
     assert_same(posthoc.reconstruct(tmp_path / "new", "ema"), same)
@@ -118,6 +120,6 @@ def test_only_some_of_a_states_averages_are_stored(tmp_path):
 @pytest.mark.parametrize("width", [0.15, np.float32(0.15), np.float64(0.15)], ids=repr)
 def test_a_width_that_became_a_plain_number_gets_the_right_spelling(tmp_path, width):
     record(tmp_path, start(), 20, 0.9)
-    with pytest.warns(EmaWarning) as caught:
-        posthoc.reconstruct(tmp_path, width)
-    assert "schedules.power(sigma_rel=" in str(caught[0].message)
+    for call in (posthoc.reconstruct, posthoc.weights, posthoc.fit):
+        with pytest.raises(ValueError, match=r"schedules\.power\(sigma_rel="):
+            call(tmp_path, width)

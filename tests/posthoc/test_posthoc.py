@@ -90,8 +90,10 @@ def test_a_stored_average_is_returned_as_it_is(run):
 
 
 def test_what_the_snapshots_cannot_give(run):
-    with pytest.warns(jax_ema.EmaWarning, match=r"cannot give 0\.5"):
-        posthoc.reconstruct(run[0], 0.5)
+    for call in (posthoc.reconstruct, posthoc.weights):
+        with pytest.raises(CheckpointError, match=r"(?s)max_error=.*0\.5: 143"):
+            call(run[0], 0.5)
+    assert posthoc.weights(run[0], 0.5, max_error=2).count == 480
     with pytest.raises(CheckpointError, match="at most 480"):
         posthoc.reconstruct(run[0], 0.9, count=481)
     with pytest.raises(CheckpointError, match="holds no snapshots"):
@@ -190,3 +192,12 @@ def test_a_sweep_finds_the_best_width_and_draws_it(run, tmp_path):
     assert str(result).splitlines()[2].endswith("best")
     result.plot(tmp_path / "sweep.png")
     assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_sweep_ranks_no_width_that_the_snapshots_cannot_give(run):
+    limit = posthoc.fit(run[0], schedules.power(sigma_rel=0.03)).error / 2
+    with pytest.warns(jax_ema.EmaWarning, match=r"widths \[0\.03"):
+        result = posthoc.sweep(run[0], lambda average: 0, max_error=limit)
+    assert 0.1 in result.losses and 0.03 not in result.losses
+    with pytest.raises(CheckpointError, match="max_error="):
+        posthoc.sweep(run[0], lambda average: 0, [0.03, 0.1], max_error=limit)

@@ -79,7 +79,6 @@ def test_a_train_state_with_batch_statistics(tmp_path):
     assert_same(checkpoint.load_ema(tmp_path / "f", jax.eval_shape(lambda: expected)), expected)
 
 
-@pytest.mark.skipif(not hasattr(nnx, "EMA"), reason="This version of Flax has no nnx.EMA.")
 def test_nnx_ema_in_an_item_of_its_own(tmp_path):
     model = Net()
     average, optimizer = (
@@ -116,8 +115,10 @@ def test_optax_ema_is_an_average_only_if_its_values_are(tmp_path):
     assert jax_ema.read(tmp_path / "updates").names == ()
     state = optax.ema(0.5).update(E, optax.ema(0.5).init(E))[1]
     checkpoint.save(tmp_path / "weights", {"params": P, "opt_state": OPT, "ema_state": state})
-    with pytest.warns(EmaWarning, match="before debiasing"):
-        assert_same(checkpoint.load_ema(tmp_path / "weights"), state.ema)
+    with pytest.raises(CheckpointError, match="Pass decay="):
+        checkpoint.load_ema(tmp_path / "weights")
+    assert_same(checkpoint.load_ema(tmp_path / "weights", decay=0.5), E)
+    assert_same(checkpoint.load_ema(tmp_path / "weights", decay=0), state.ema)
 
 
 def test_a_layer_called_ema_is_no_average(tmp_path):

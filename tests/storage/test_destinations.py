@@ -70,7 +70,7 @@ def test_a_file_that_cannot_be_opened_replaces_nothing(monkeypatch):
 
     monkeypatch.setattr(safetensors_format, "write", write_and_cut)
     with pytest.raises(CheckpointError, match=r"unchanged.*cannot be read back"):
-        pytorch.write("m.safetensors", ema=filled(2))
+        pytorch.write("m.safetensors", ema=filled(2), overwrite=True)
     assert value_at("m.safetensors") == 1 and os.listdir() == ["m.safetensors"]
 
 
@@ -115,7 +115,7 @@ def test_a_linked_subfolder_is_not_written_into():
     os.mkdir("mine")
     os.symlink("../base/unet", "mine/unet")
     with pytest.raises(CheckpointError, match="is a link"):
-        pytorch.write("mine", ema=filled(2), layout="pretrained", base="base")
+        pytorch.write("mine", ema=filled(2), layout="pretrained", base="base", overwrite=True)
     assert value_at("base/unet") == 0
 
 
@@ -123,7 +123,7 @@ def test_a_named_link_stays_unless_it_leads_into_the_hubs_cache():
     for folder, kept in (("steps", 2), ("blobs", 1)):
         pytorch.write(f"{folder}/1.safetensors", ema=filled(1))
         os.symlink(f"{folder}/1.safetensors", f"{folder}.safetensors")
-        pytorch.write(f"{folder}.safetensors", ema=filled(2))
+        pytorch.write(f"{folder}.safetensors", ema=filled(2), overwrite=True)
         assert (value_at(f"{folder}.safetensors"), value_at(f"{folder}/1.safetensors")) == (2, kept)
 
 

@@ -77,8 +77,8 @@ resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 tree = {"a": np.random.default_rng(0).normal(size=500_000)}
 for save in (
     lambda: checkpoint.save(sys.argv[1] + "/run", tree, overwrite=True),
-    lambda: pytorch.write(sys.argv[1] + "/w.pt", ema=tree),
-    lambda: pytorch.write(sys.argv[1] + "/w.safetensors", ema=tree),
+    lambda: pytorch.write(sys.argv[1] + "/w.pt", ema=tree, overwrite=True),
+    lambda: pytorch.write(sys.argv[1] + "/w.safetensors", ema=tree, overwrite=True),
 ):
     try:
         save()

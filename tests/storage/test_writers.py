@@ -42,7 +42,7 @@ def start(value, delay=0, stage=None):
     tree = {name: np.full(20_000, value, np.float32) for name in "abcd"}
     try:
         if path.endswith("safetensors"):
-            pytorch.write(path, ema=tree, shard_bytes=170_000)
+            pytorch.write(path, ema=tree, shard_bytes=170_000, overwrite=True)
         else:
             checkpoint.save(path, tree, overwrite=True)
     except jax_ema.CheckpointError as error:
@@ -136,7 +136,7 @@ def test_a_link_stays_a_link_and_a_private_file_private(tmp_path):
     pytorch.write(tmp_path / "real.pt", ema=tree(1))
     (tmp_path / "real.pt").chmod(0o600)
     (tmp_path / "link.pt").symlink_to("real.pt")
-    pytorch.write(tmp_path / "link.pt", ema=tree(2))
+    pytorch.write(tmp_path / "link.pt", ema=tree(2), overwrite=True)
     assert (tmp_path / "link.pt").is_symlink()
     assert (whole_value(tmp_path / "real.pt"), (tmp_path / "real.pt").stat().st_mode & 0o777) == (
         2,

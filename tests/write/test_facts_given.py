@@ -10,26 +10,36 @@ AVERAGE, TRAINED = {"a.weight": np.ones((2, 2), "f4")}, {"a.weight": np.zeros((2
 
 @pytest.mark.parametrize("name", ["w.safetensors", "w.pt", "orbax"])
 def test_a_role_and_a_count_are_stored(tmp_path, name):
-    jax_ema.write(tmp_path / name, AVERAGE, role="ema", count=12)
+    jax_ema.write(tmp_path / name, ema=AVERAGE, count=12)
     ckpt = jax_ema.read(tmp_path / name)
     assert isinstance(ckpt, jax_ema.Checkpoint)
     assert (ckpt.ema().count, ckpt.ema()["a.weight"].sum()) == (12, 4)
 
 
 def test_online_needs_an_average_beside_it(tmp_path):
-    with pytest.raises(ValueError, match='role="ema"'):
+    with pytest.raises(ValueError, match="as ema="):
         jax_ema.write(tmp_path / "w.pt", AVERAGE, online=TRAINED, layout="dit")
-    jax_ema.write(tmp_path / "w.pt", AVERAGE, online=TRAINED, layout="dit", role="ema")
+    jax_ema.write(tmp_path / "w.pt", ema=AVERAGE, online=TRAINED, layout="dit")
     assert jax_ema.read(tmp_path / "w.pt").online()["a.weight"].sum() == 0
 
 
-def test_a_folder_says_that_it_leaves_online_out(tmp_path):
-    jax_ema.write(tmp_path / "base/model.safetensors", TRAINED)
-    (tmp_path / "base/config.json").write_text("{}")
-    with pytest.warns(jax_ema.EmaWarning, match="online= is left out"):
-        jax_ema.write(
-            tmp_path / "out", AVERAGE, online=TRAINED, layout="pretrained", base=tmp_path / "base"
-        )
+def test_a_folder_has_no_room_for_online(tmp_path):
+    with pytest.raises(ValueError, match="Omit online="):
+        jax_ema.write(tmp_path / "out", ema=AVERAGE, online=TRAINED, layout="pretrained")
+
+
+@pytest.mark.parametrize("name", ["w.safetensors", "w.pt", "orbax"])
+def test_nothing_is_replaced_unasked(tmp_path, name):
+    assert jax_ema.pytorch.write is jax_ema.write
+    jax_ema.write(tmp_path / name, online=TRAINED)
+    with pytest.raises(jax_ema.CheckpointError, match="overwrite=True"):
+        jax_ema.write(tmp_path / name, ema=AVERAGE)
+    assert jax_ema.read(tmp_path / name).online()["a.weight"].sum() == 0
+
+
+def test_a_set_of_names_gives_no_order(tmp_path):
+    with pytest.raises(TypeError, match="a set has none"):
+        jax_ema.write(tmp_path / "w.pt", ema=AVERAGE, param_names=set(AVERAGE))
 
 
 @pytest.mark.parametrize("name", ["ema.h5", "ema.npz", "ema.gguf"])

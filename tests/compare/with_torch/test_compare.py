@@ -18,7 +18,7 @@ from flax import nnx
 from torch import nn
 from torch_support import assert_equal
 
-from jax_ema import EmaWarning, pytorch
+from jax_ema import pytorch
 
 X = np.random.default_rng(0).normal(size=(5, 8)).astype("f4")
 ported = functools.cache(faults.port)
@@ -141,11 +141,27 @@ def test_a_port_that_cannot_be_traced_is_judged_by_its_outputs():
     assert not pytorch.compare(original, lambda x: np.asarray(port(x)) + 1, X).ok
 
 
-def test_constant_outputs_prove_little():
+@pytest.mark.parametrize("bias", [[0, 0, 0], [1, 2, 3]])
+def test_constant_outputs_prove_nothing(bias):
     original = nn.Linear(8, 3)
-    nn.init.zeros_(original.weight), nn.init.zeros_(original.bias)
-    with pytest.warns(EmaWarning, match="constant"):
-        pytorch.compare(original, lambda x: 0 * x[:, :3], X)
+    original.weight.data.zero_(), original.bias.data.copy_(torch.tensor(bias))
+    result = pytorch.compare(original, lambda x: 0 * x[:, :3] + np.float32(bias), X)
+    assert not result.ok and result.error == 0
+    assert "cannot show" in str(result) and "hardly depends" in result.cause
+
+
+def test_a_tolerance_that_swamps_the_outputs_proves_nothing():
+    assert "smaller" in pytorch.compare(nn.Tanh(), lambda x: -x, X, tolerance=100).cause
+    assert pytorch.compare(nn.Tanh(), jnp.tanh, X, tolerance=0.01).ok
+
+
+def test_a_port_must_have_the_main_output():
+    class Pooled(nn.Module):
+        def forward(self, x):
+            return x.tanh(), x.mean(0)
+
+    assert "lacks PyTorch's main" in pytorch.compare(Pooled(), lambda x: x.mean(0), X).cause
+    assert pytorch.compare(Pooled(), jnp.tanh, X).ok
 
 
 def test_wrong_arguments():

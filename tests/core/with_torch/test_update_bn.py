@@ -112,6 +112,7 @@ def test_a_sweep_gives_each_candidate_its_own_statistics(tmp_path, kind):
 
     options = {"like": like, "sigma_rels": (0.05, 0.1)}
     fresh = posthoc.sweep(tmp_path, stale, batches=iter(BATCHES), forward=forward, **options)
-    with pytest.warns(jax_ema.EmaWarning, match="batches="):
-        copied = posthoc.sweep(tmp_path, stale, **options)
-    assert max(fresh.losses.values()) < 1e-3 < min(copied.losses.values())
+    with pytest.raises(ValueError, match="batches="):
+        posthoc.sweep(tmp_path, stale, **options)
+    copied = posthoc.reconstruct(tmp_path, "sigma_0.1", like=like)
+    assert max(fresh.losses.values()) < 1e-3 < stale(copied)

@@ -17,7 +17,7 @@ from flax import nnx
 from rule_checks import KEY, TOKENS, abstract, check, data, gelu, linen_pair
 from torch import nn
 
-from jax_ema import CheckpointError, EmaWarning, pytorch
+from jax_ema import CheckpointError, pytorch
 
 
 @pytest.fixture(autouse=True)
@@ -259,7 +259,7 @@ def test_lora():
     assert "lora(2.0)" in str(check(peft.get_peft_model(base, config), port, data(3, 4)))
 
 
-def test_weights_that_are_never_reached_are_listed():
+def test_no_layer_is_left_at_its_random_start():
     class Port(nnx.Module):
         def __init__(self, rngs):
             self.used, self.spare = (nnx.Linear(4, 4, rngs=rngs) for _ in range(2))
@@ -267,10 +267,17 @@ def test_weights_that_are_never_reached_are_listed():
         def __call__(self, x):
             return self.used(x)
 
-    original = nn.Linear(4, 4)
-    original.other = nn.Linear(4, 4)
-    with pytest.warns(EmaWarning, match="spare.kernel"):
-        found = pytorch.find_rules(original, Port(nnx.Rngs(0)), data(3, 4))
+    def find(name, *rules):
+        original = nn.Linear(4, 4)
+        original.add_module(name, other := nn.Linear(4, 4))
+        found = pytorch.find_rules(original, Port(nnx.Rngs(0)), data(3, 4), rules=rules)
+        port = pytorch.to_flax(original.state_dict(), Port(nnx.Rngs(0)), rules=found)
+        return found, np.array_equal(port.spare.kernel[...].T, other.weight.detach())
+
+    with pytest.raises(CheckpointError, match=r"(?s)random start.*spare\.kernel"):
+        find("other")
+    assert find("spare")[1] and find("other", pytorch.rename("other", "spare"))[1]
+    found, _ = find("other", pytorch.ignore("spare"))
     assert 'ignore("other"),  # The inputs never reach it.' in str(found)
 
 

@@ -24,10 +24,12 @@ def test_an_averages_folder_that_has_only_its_configuration(tmp_path):
     average = EMAModel(model.parameters(), model_cls=type(model), model_config=model.config)
     average.save_pretrained(tmp_path / "unet_ema")
     (tmp_path / "unet_ema/diffusion_pytorch_model.safetensors").unlink()
+    ckpt = jax_ema.read(tmp_path)
+    for call in (ckpt.ema, ckpt.weights):
+        with pytest.raises(CheckpointError, match="unet_ema"):
+            call()
     with pytest.warns(EmaWarning, match="unet_ema was not opened"):
-        assert_equal(jax_ema.read(tmp_path).weights(), model)
-    with pytest.raises(CheckpointError, match="unet_ema"):
-        jax_ema.read(tmp_path).ema()
+        assert_equal(ckpt.online(), model)
 
 
 @pytest.mark.parametrize("form", ["net{}", "a b {}", "é[{}]*", "{}" + "y" * 300])

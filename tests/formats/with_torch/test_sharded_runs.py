@@ -13,6 +13,7 @@ from torch_support import assert_equal
 
 import jax_ema
 from jax_ema import CheckpointError, pytorch
+from jax_ema._read import report
 
 HERE = Path(__file__).parent
 
@@ -40,7 +41,7 @@ def test_a_distributed_checkpoint(saved, form):
         ("online", 4),
         ("optimizer", 12),
     ]
-    assert (ckpt.step, ckpt.report()["optimizers"][0]["groups"][0]["kind"]) == (1, "AdamW")
+    assert (ckpt.step, report.make(ckpt)["optimizers"][0]["groups"][0]["kind"]) == (1, "AdamW")
 
 
 def test_one_rank_of_hugging_face_shards_stands_for_all(saved):
@@ -68,7 +69,6 @@ def zero(tmp_path):
     return tmp_path
 
 
-@pytest.mark.filterwarnings("ignore:.*never updated")
 @pytest.mark.parametrize("stage", ["1", "2", "2b", "3"])
 def test_deepspeed(zero, stage):
     expected = torch.load(zero / f"{stage}.pt")
@@ -116,7 +116,7 @@ def test_deepspeed_ranks_from_different_steps(muon):
         assert_equal(jax_ema.read(muon / "2").weights(), torch.load(muon / "2.pt")["online"])
 
 
-@pytest.mark.filterwarnings("ignore:.*never updated", "ignore:.*tx keeps none")
+@pytest.mark.filterwarnings("ignore:.*tx keeps none")
 def test_a_run_resumes_from_deepspeeds_float32_weights(zero):
     online = jax_ema.read(zero / "2b").online()
     like = {name: np.zeros(array.shape, "f4") for name, array in online.items() if array.ndim}

@@ -70,14 +70,19 @@ def torch_bytes():
     ],
     ids=["floats", "shaped", "a file in an object", "a file"],
 )
-def test_an_object_that_may_be_weights_is_a_part_and_a_warning(tmp_path, hidden):
+def test_an_object_that_may_be_weights_is_a_part_and_never_passed_over(tmp_path, hidden):
     torch.save({"model": Model().state_dict(), "ema": {"w": hidden}}, tmp_path / "run.pt")
     ckpt = jax_ema.read(tmp_path / "run.pt")
     (part,) = (part for part in ckpt.parts if part.location == "ema")
     assert part.bytes == len(getattr(hidden, "data", hidden))
     assert ("Packed" if isinstance(hidden, Packed) else "bytes") in part.reason
+    with pytest.raises(jax_ema.CheckpointError, match="average that cannot be read"):
+        ckpt.weights()
     with pytest.warns(EmaWarning, match="may be weights"):
-        assert_equal(ckpt.weights(), Model())
+        assert_equal(ckpt.online(), Model())
+    torch.save({"model": Model().state_dict() | {"extra": hidden}}, tmp_path / "inside.pt")
+    with pytest.raises(jax_ema.CheckpointError, match=r"extra.*: an object of the unknown class"):
+        jax_ema.read(tmp_path / "inside.pt").weights()
 
 
 def test_ordinary_extras_stay_quiet(tmp_path):

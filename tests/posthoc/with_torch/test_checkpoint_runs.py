@@ -136,8 +136,9 @@ def test_a_warning_that_all_checkpoints_have_is_given_once():
     for step in STEPS:
         listed = list(layer(reference(WALK[: step + 1], 0.999)).values())
         average = {"shadow_params": listed, "decay": 0.999, "num_updates": None}
-        torch.save({"model": layer(WALK[step]), "ema": average}, f"run/{step}.pt")
-    with pytest.warns(EmaWarning, match="without names") as caught:
+        packed = WALK[0].astype("f4").tobytes()
+        torch.save({"model": layer(WALK[step]), "ema": average, "raw": packed}, f"run/{step}.pt")
+    with pytest.warns(EmaWarning, match="may be weights") as caught:
         check(posthoc.read("run"))
     assert len(caught) == 1
 
@@ -167,7 +168,7 @@ def test_two_runs_with_the_same_numbers_are_refused():
 def test_a_run_without_an_average():
     save(decay=None)
     check("run", 0.998, bound=0.15)
-    with pytest.warns(EmaWarning, match="No average was found"):
+    with pytest.raises(CheckpointError, match="no average was found"):
         posthoc.read("run", decay=0.999)
 
 
@@ -180,10 +181,10 @@ def test_a_run_that_saved_only_its_average():
 def test_the_rule_comes_from_the_files_unless_the_values_refute_it():
     save(more=lambda step: {"args": Namespace(ema_decay=0.999)})
     check("run")
-    with pytest.warns(EmaWarning, match="The stored one counts"):
-        check(posthoc.read("run", decay=0.9999))
+    with pytest.raises(CheckpointError, match="do not favour the given one"):
+        posthoc.read("run", decay=0.9999)
     save(more=lambda step: {"args": Namespace(ema_decay=0.9999)})
-    with pytest.warns(EmaWarning, match="Only the given one fits"):
+    with pytest.warns(EmaWarning, match="The given one counts"):
         check(posthoc.read("run", decay=0.999))
 
 
@@ -205,8 +206,9 @@ def test_a_missing_rule_is_asked_for_with_the_one_that_the_values_suggest():
 )
 def test_a_wrong_rule_is_noticed(true, stated, suggested):
     save(decay=true)
-    with pytest.warns(EmaWarning, match=suggested):
+    with pytest.raises(CheckpointError, match=suggested):
         posthoc.read("run", decay=stated)
+    assert posthoc.read("run", decay=stated, check_values=False).averages[-1][0] == STEPS[-1]
 
 
 @pytest.mark.parametrize("decay", [0.5, 0.98, 0.995, 0.9999])
@@ -218,7 +220,7 @@ def test_a_right_rule_passes_on_a_plateau(decay):
 
 def test_an_average_that_a_restart_reset_is_noticed():
     save(decay=lambda t: 0 if t == 650 else 0.999)
-    with pytest.warns(EmaWarning, match=r"(?s)was reset.*0000600.pt to 0000700.pt$"):
+    with pytest.raises(CheckpointError, match=r"(?s)was reset.*0000600.pt to 0000700.pt$"):
         posthoc.read("run", decay=0.999)
     check(posthoc.read("run", decay=lambda t: (t != 650) * 0.999), bound=0.1)
 
@@ -229,9 +231,9 @@ def test_an_average_that_a_restart_reset_is_noticed():
 def test_checkpoints_of_another_run_are_noticed(decay, steps, start):
     save(decay=decay)
     save(decay=decay, steps=steps, history=walk(1, start))
-    with pytest.warns(EmaWarning, match="another run") as caught:
+    with pytest.raises(CheckpointError, match="another run") as caught:
         posthoc.read("run", decay=decay)
-    assert f"to {steps[0]:07}.pt" in str(caught[0].message)
+    assert f"to {steps[0]:07}.pt" in str(caught.value)
 
 
 def test_another_model_is_refused():
@@ -296,7 +298,6 @@ def step_averaged_model(average, model):
     return {"model": model.state_dict(), "ema": average.state_dict()}
 
 
-@pytest.mark.filterwarnings("ignore:.*(never updated|still 0|batch-norm):jax_ema.EmaWarning")
 @pytest.mark.parametrize(
     ("keep", "after_step", "rule", "copied"),
     [

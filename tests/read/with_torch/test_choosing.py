@@ -95,12 +95,17 @@ def test_a_fallen_learning_rate_exchanges_nothing(read, seed):
         assert_equal(read(tree | {"opt": optimizer.state_dict()}).ema(), average)
 
 
-def test_an_average_that_never_acted_gets_a_warning(read):
+def test_an_average_that_never_acted_is_none(read):
     start = network(0).state_dict()
-    with pytest.warns(EmaWarning, match="count is 0"):
-        read({"model": P, "ema": {"state": start, "num_updates": 0}, "opt": OPT}).ema()
-    with pytest.warns(EmaWarning, match="never to have been updated"):
-        read({"model": P, "ema": start}).ema()
+    counted = read({"model": P, "ema": {"state": start, "num_updates": 0}, "opt": OPT})
+    assert counted.names == () and [part.role for part in counted.parts][:2] == ["other", "online"]
+    assert_equal(counted.weights(), P)
+    uncounted = read({"model": P, "ema": start}, "other.pt")
+    with pytest.warns(EmaWarning, match="never updated"):
+        assert_equal(uncounted.weights(), P)
+    for ckpt in (counted, uncounted):
+        with pytest.raises(CheckpointError, match="never updated"):
+            ckpt.ema()
     assert_equal(read({"model": start, "ema": copy.deepcopy(start)}).ema(), start)
 
 
@@ -117,7 +122,6 @@ FOUND = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*list without names")
 @pytest.mark.parametrize("case", FOUND)
 def test_an_average_in_an_unusual_place(read, case):
     ckpt = read(FOUND[case])
@@ -201,8 +205,9 @@ def test_the_manuals_worked_example(read):
     "held", [torch.cat([t.flatten() for t in E.values()]), {k: t.tolist() for k, t in E.items()}]
 )
 def test_an_average_in_an_unknown_form_is_named(read, held):
-    with pytest.warns(EmaWarning, match="ema is named as an average"):
-        assert_equal(read({"model": P, "ema": held}).weights(), P)
+    with pytest.raises(CheckpointError, match="ema: its form is not understood"):
+        read({"model": P, "ema": held}).weights()
+    assert_equal(read({"model": P, "ema": held}).online(), P)
     assert_equal(read({"model": P, "ema": torch.ones(3), "loss_ema": 0.5}).weights(), P)
 
 

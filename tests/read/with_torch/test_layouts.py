@@ -16,7 +16,6 @@ from torch.optim.swa_utils import AveragedModel
 from torch_ema import ExponentialMovingAverage
 from torch_support import Model, assert_equal, prefixed, scramble
 
-import jax_ema
 from jax_ema import CheckpointError, pytorch
 
 ONLINE, EMA = Model(0), Model(1)
@@ -264,11 +263,11 @@ def test_an_average_of_another_model_is_refused(read):
         read({"model": P, "ema": renamed}).ema()
 
 
-def test_stale_batch_norm_statistics_warn_and_can_be_replaced(read):
+def test_stale_batch_norm_statistics_come_from_the_trained_weights(read):
     stale = E | {"norm.running_mean": torch.zeros(4), "norm.running_var": torch.ones(4)}
     ckpt = read({"model": P, "ema": stale})
-    with pytest.warns(jax_ema.EmaWarning, match="never updated"):
-        assert_equal(ckpt.ema(), stale)
+    assert_equal(ckpt.ema(), P | E_PARAMETERS)
+    assert_equal(ckpt.ema(buffers="stored"), stale)
     assert_equal(ckpt.ema(buffers="online"), P | E_PARAMETERS)
 
 
@@ -325,8 +324,7 @@ def test_a_nameless_list(read, library):
         read({"model": P, "ema": state}, like=PARAMETERS[::-1]).ema()
 
     near = [p.detach() + 0.01 for p in ONLINE.parameters()]
-    with pytest.warns(jax_ema.EmaWarning, match="order"):
-        found = read({"model": P, "ema": library(near, decay=0.9).state_dict()}).ema()
+    found = read({"model": P, "ema": library(near, decay=0.9).state_dict()}).ema()
     assert_equal(found, P | dict(zip(PARAMETERS, near, strict=True)))
     near[1], near[3] = near[3], near[1]
     for doubtful in (near, near[1:3]):
@@ -375,10 +373,10 @@ def test_deepspeed_shards_get_advice(tmp_path):
             pytorch.read(path)
 
 
-def test_torch_ema_keeps_the_trained_weights_of_its_last_swap(read):
+def test_torch_emas_last_swap_is_not_the_trained_weights(read):
     average = ExponentialMovingAverage(EMA.parameters(), 0.9)
     average.store(ONLINE.parameters())
     ckpt = read(average.state_dict(), like=PARAMETERS)
     assert_equal(ckpt.ema(), E_PARAMETERS)
-    with pytest.warns(jax_ema.EmaWarning, match="may have gone on"):
-        assert_equal(ckpt.online(), dict(ONLINE.named_parameters()))
+    with pytest.raises(CheckpointError, match=r"(?s)no trained weights.*collected_params"):
+        ckpt.online()

@@ -16,8 +16,6 @@ from torch_support import assert_equal
 import jax_ema
 from jax_ema import CheckpointError, checkpoint
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*list without names")
-
 
 @pytest.mark.parametrize("place", [0, 1])
 def test_optaxs_schedule_free(tmp_path, place):

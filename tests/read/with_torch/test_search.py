@@ -66,7 +66,6 @@ FOUND = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*list without names")
 @pytest.mark.parametrize("case", FOUND)
 def test_an_average_is_found_by_its_name(read, case):
     tree, prefix = FOUND[case]
@@ -134,11 +133,17 @@ def test_near_copies_that_nothing_tells_apart(read, cli, first):
     assert_equal(follow(str(error.value), read, cli, tree), E)
 
 
-def test_names_that_mislead_get_a_warning(read, cli):
+def test_names_that_the_values_contradict_are_refused(read, cli):
     tree = {"model": E, "ema": P, "opt": OPT}
-    with pytest.warns(EmaWarning, match="mislead") as caught:
-        assert_equal(read(tree).ema(), P)
-    assert_equal(follow(str(caught[0].message), read, cli, tree), E)
+    for call in ("ema", "online", "weights"):
+        with pytest.raises(CheckpointError, match="exchanged=True"):
+            getattr(read(tree), call)()
+    for exchanged, (average, trained) in {True: (E, P), False: (P, E)}.items():
+        ckpt = read(tree, exchanged=exchanged)
+        assert_equal(ckpt.ema(), average)
+        assert_equal(ckpt.online(), trained)
+    cli("convert file.pt out.pt --exchanged")
+    assert_equal(jax_ema.read("out.pt").ema(), E)
 
 
 def test_buffers_that_were_swapped_in_for_the_save(read):
@@ -159,8 +164,11 @@ def test_a_count_is_a_number_of_updates(read, stored, count):
 
 
 def test_an_averaged_model_that_never_updated(read):
-    with pytest.warns(EmaWarning, match="initial weights"):
-        read(torch.optim.swa_utils.AveragedModel(network(0)).state_dict()).ema()
+    state = torch.optim.swa_utils.AveragedModel(network(0)).state_dict()
+    for call in (read(state).ema, read(state).weights):
+        with pytest.raises(CheckpointError, match=r"count is 0.*'ema': 'module\.\*'"):
+            call()
+    assert_equal(read(state, layout={"ema": "module.*"}).ema(), network(0))
 
 
 def test_torchvision_reports_the_decay_that_it_used(read):
@@ -218,7 +226,6 @@ FOLDERS = [
 ]
 
 
-@pytest.mark.filterwarnings("ignore:.*list without names")
 @pytest.mark.parametrize("files", FOLDERS, ids=lambda files: "+".join(files))
 def test_a_folder_is_one_checkpoint(tmp_path, files):
     ckpt = jax_ema.read(save_folder(tmp_path, files | {"optimizer.pt": OPT}))
@@ -229,9 +236,10 @@ def test_a_folder_is_one_checkpoint(tmp_path, files):
 def test_what_a_folder_leaves_shut_is_named(tmp_path, cli):
     files = {"model.safetensors": P, "step_1.pt": E, "step_2.pt": E}
     save_folder(tmp_path / "run", files).joinpath("ema.pt").write_bytes(b"PK\3\4 cut")
-    with pytest.warns(EmaWarning, match="ema.pt was not opened"):
-        assert_equal(jax_ema.read("run").weights(), P)
-    assert re.search("Left behind.*step_1.pt.*ema.pt", cli("convert run out.pt"))
+    with pytest.raises(CheckpointError, match=r"(?s)--weights online.*ema\.pt"):
+        jax_ema.read("run").weights()
+    assert re.search("Left behind.*step_1.pt.*ema.pt", cli("convert run out.pt --weights online"))
+    assert_equal(jax_ema.read("out.pt").online(), P)
     assert "ema.pt" in cli("inspect run/model.safetensors")
 
 

@@ -5,7 +5,6 @@ import copy
 import dataclasses
 import functools
 import warnings
-from contextlib import nullcontext
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +26,7 @@ from torch_support import assert_equal, scramble
 
 import jax_ema
 from jax_ema import CheckpointError, EmaWarning, pytorch
+from jax_ema._read import report
 
 RATE = optax.cosine_decay_schedule(0.01, 40)
 AVERAGE = jax_ema.ema(jax_ema.presets.averaged_model(0.9))
@@ -97,7 +97,8 @@ def cross(tmp_path, make, tx, like=None, steps=10, **options):
     for _ in range(steps):
         nnx_step(model, optimizer)
     options.pop("wrt", None)
-    assert pytorch.export_run(tmp_path / "back.pt", model, optimizer, like=first, **options) == []
+    options |= {"like": first, "overwrite": True}
+    assert pytorch.export_run(tmp_path / "back.pt", model, optimizer, **options) == []
     return make().load(tmp_path / "back.pt")
 
 
@@ -194,7 +195,7 @@ def test_inspect_prints_a_chain_that_matches(cli, name):
 def test_the_printed_chain_holds_no_text_from_the_file(tmp_path):
     script = Script().train(1)
     script.optimizers[0].param_groups[0]["eps"] = "1); import os; ("
-    assert pytorch.read(script.save(tmp_path / "run.pt")).report()["chain"] is None
+    assert report.make(pytorch.read(script.save(tmp_path / "run.pt")))["chain"] is None
 
 
 SCHEDULERS = {
@@ -221,8 +222,9 @@ def test_a_scheduler_moves_on(tmp_path, name):
     make = functools.partial(Script, optim.AdamW, SCHEDULERS[name])
     like = make().train(1).save(tmp_path / "like.pt")
     tx = chain(optax.adamw(lambda step: 0.01 / (1 + step)))
-    with warnings.catch_warnings(action="ignore"):  # Only the last has this rate.
-        model, optimizer = pytorch.resume(make().train(20).save(tmp_path / "run.pt"), tx, NnxNet())
+    changed = ("learning_rate", "weight_decay", "betas")  # Only the last has this rate.
+    path = make().train(20).save(tmp_path / "run.pt")
+    model, optimizer = pytorch.resume(path, tx, NnxNet(), changed=changed)
     pytorch.export_run(tmp_path / "back.pt", model, optimizer, like=like)
     assert_same_run(make().load(tmp_path / "back.pt").train(10), make().train(30))
 
@@ -241,9 +243,11 @@ def test_linen_and_what_cannot_be_moved_on(tmp_path):
 
     for _ in range(10):
         variables["params"], state = step(variables["params"], state)
-    with pytest.warns(EmaWarning, match=r"(?s)not moved on.*the rate of schedule0.*epoch"):
+    with pytest.raises(CheckpointError, match=r"(?s)epoch: .*counters=.*schedule0: .*tx="):
         pytorch.export_run(tmp_path / "back.pt", variables, state, like=like)
-    pytorch.export_run(like, variables, state, like=like, tx=tx, counters={"epoch": 4})
+    pytorch.export_run(
+        like, variables, state, like=like, tx=tx, counters={"epoch": 4}, overwrite=True
+    )
     assert torch.load(like, weights_only=False)["epoch"] == 4
     assert_same_run(make().load(like).train(10), make().train(30))
 
@@ -275,8 +279,7 @@ def test_unknown_entries_are_carried_over_and_never_run(tmp_path, options):
     model, optimizer = pytorch.resume(like, chain(*SAME_RULE["AdamW"][1]), NnxNet())
     nnx_step(model, optimizer)
     BUILT.clear()
-    with pytest.warns(EmaWarning, match="carried over"):
-        carried = pytorch.export_run(tmp_path / "back.pt", model, optimizer, like=like)
+    carried = pytorch.export_run(tmp_path / "back.pt", model, optimizer, like=like)
     assert carried == list(more) and not BUILT
     back = torch.load(tmp_path / "back.pt", weights_only=False)
     assert all(back[key] == more[key] for key in ("args", "trap", "losses"))
@@ -320,12 +323,10 @@ def test_lightning(tmp_path):
     )
     for _ in range(10):
         nnx_step(model, optimizer)
-    with pytest.warns(EmaWarning, match="epoch"):
-        pytorch.export_run(
-            tmp_path / "back.ckpt", model, optimizer, like=tmp_path / "10.ckpt", rules=rules
-        )
+    options = {"like": tmp_path / "10.ckpt", "rules": rules, "counters": {"epoch": 3}}
+    pytorch.export_run(tmp_path / "back.ckpt", model, optimizer, **options)
     found = fit(30, tmp_path / "back.ckpt")
-    for key in ("state_dict", "current_model_state", "averaging_state", "global_step"):
+    for key in ("state_dict", "current_model_state", "averaging_state", "global_step", "epoch"):
         torch.testing.assert_close(found[key], expected[key], atol=2e-5, rtol=0)
 
 
@@ -354,7 +355,6 @@ def test_ema_pytorch_inside_torch_compile(tmp_path, shares):
     assert_same_run(back.train(10), Compiled().train(30))
 
 
-@pytest.mark.filterwarnings("ignore:.*a list without names")
 @pytest.mark.parametrize("layout", ["diffusers", "torch-ema"])
 def test_an_average_that_is_a_list(tmp_path, layout):
     from diffusers.training_utils import EMAModel
@@ -400,7 +400,7 @@ def test_a_lora_run(tmp_path, alpha):
     options = {"wrt": nnx.LoRAParam, "rules": [pytorch.lora(scale)]}
     assert_same_run(cross(tmp_path, make, tx, like, **options).train(10), make().train(30))
     if scale != 1:
-        with pytest.warns(EmaWarning, match="learning rate.*lora_B"):
+        with pytest.raises(CheckpointError, match=r"learning rate.*lora_B"):
             pytorch.resume(
                 tmp_path / "first.pt", chain(optax.adamw(RATE, weight_decay=0.1)), like, **options
             )
@@ -428,8 +428,8 @@ def test_several_averages_cross_by_name(tmp_path):
     tx = optax.chain(*SAME_RULE["AdamW"][1], jax_ema.ema({"0": 1.0, "1": 0.5}))
     model, optimizer = pytorch.resume(path, tx, NnxNet(), name="0")
     nnx_step(model, optimizer)
-    with pytest.warns(EmaWarning, match="ema.stds"):
-        pytorch.export_run(path, model, optimizer, like=path, name="0")
+    carried = pytorch.export_run(path, model, optimizer, like=path, name="0", overwrite=True)
+    assert carried == ["ema.stds"]
     back = torch.load(path)
     frozen, moved = (average["a.bias"] for average in back["ema"]["emas"])
     torch.testing.assert_close(frozen, states[0]["a.bias"])
@@ -473,12 +473,10 @@ def test_a_layouts_file_equals_the_one_that_its_script_would_write(tmp_path, lay
     (like, _), (_, expected) = save(10), save(11)
     rules = [pytorch.within("net")] * (layout == "lit-ema")
     # A count in LitEma's file means a warm-up, which this script's average does not have.
-    said = pytest.warns(EmaWarning, match="next decay") if layout == "lit-ema" else nullcontext()
-    with said:
-        tx = chain(*SAME_RULE["AdamW"][1])
-        model, optimizer = pytorch.resume(like, tx, NnxNet(), rules=rules)
+    tx, changed = chain(*SAME_RULE["AdamW"][1]), ["decay"] if layout == "lit-ema" else []
+    model, optimizer = pytorch.resume(like, tx, NnxNet(), rules=rules, changed=changed)
     nnx_step(model, optimizer)
-    assert pytorch.export_run(like, model, optimizer, like=like, rules=rules) == []
+    assert pytorch.export_run(like, model, optimizer, like=like, rules=rules, overwrite=True) == []
     assert pytorch.read(like).layout == layout
     torch.testing.assert_close({key: torch.load(like)[key] for key in expected}, expected)
 
@@ -497,13 +495,12 @@ def test_an_average_that_acts_on_every_second_step(tmp_path):
         return {name: part.state_dict() for name, part in parts.items()} | {"args": args}
 
     torch.save(train(2), path := tmp_path / "run.pt")
-    link = eval(pytorch.read(path).report()["chain"].splitlines()[-2].strip(" ,"))
+    link = eval(report.make(pytorch.read(path))["chain"].splitlines()[-2].strip(" ,"))
     tx = optax.chain(optax.clip_by_global_norm(0.5), *SAME_RULE["AdamW"][1], link)
     model, optimizer = pytorch.resume(path, tx, NnxNet())
     for _ in range(4):
         nnx_step(model, optimizer)
-    with pytest.warns(EmaWarning, match="args"):
-        pytorch.export_run(path, model, optimizer, like=path)
+    assert pytorch.export_run(path, model, optimizer, like=path, overwrite=True) == ["args"]
     torch.testing.assert_close(
         torch.load(path, weights_only=False)["model_ema"], train(6)["model_ema"]
     )
@@ -517,7 +514,7 @@ def test_copies_that_are_one_tensor_in_like_cannot_come_apart(tmp_path):
     nnx_step(model, optimizer)
     before = like.read_bytes()
     with pytest.raises(CheckpointError, match=r"model.\S+ and ema.\S+ are one tensor"):
-        pytorch.export_run(like, model, optimizer, like=like)
+        pytorch.export_run(like, model, optimizer, like=like, overwrite=True)
     assert like.read_bytes() == before
 
 
@@ -537,9 +534,12 @@ def test_without_a_step_tx_shows_whether_a_scheduler_counts_steps(tmp_path, size
     model, optimizer = pytorch.resume(like, tx, NnxNet(), step=10)
     for _ in range(10):
         nnx_step(model, optimizer)
-    with pytest.warns(EmaWarning, match="not known") if calls == 2 else warnings.catch_warnings():
-        pytorch.export_run(like, model, optimizer, like=like)
-    back, expected = torch.load(like), 2 if calls == 2 else 20
+    if calls == 2:
+        with pytest.raises(CheckpointError, match=r"counters=\{'schedule.last_epoch'"):
+            pytorch.export_run(like, model, optimizer, like=like, overwrite=True)
+    counters = {"schedule.last_epoch": 4} if calls == 2 else {}
+    pytorch.export_run(like, model, optimizer, like=like, overwrite=True, counters=counters)
+    back, expected = torch.load(like), 2 * calls
     assert back["schedule"]["last_epoch"] == expected
     assert back["opt"]["param_groups"][0]["lr"] == pytest.approx(0.01 * 0.5 ** (expected // size))
 

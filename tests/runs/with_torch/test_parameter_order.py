@@ -88,8 +88,9 @@ def test_the_trainers_groups(tmp_path):
     data = [{"x": x} for x in torch.randn(16, 4)]
     trainer = transformers.Trainer(TorchModel(), arguments, train_dataset=data)
     trainer.train()
-    with pytest.warns(EmaWarning, match="the Trainer's two groups"):
-        resumed = pytorch.resume(tmp_path / "checkpoint-2", optax.adam(1e-3), Model())
+    with pytest.warns(EmaWarning, match="Flax model's serves"):
+        tx = optax.adam(optax.linear_schedule(arguments.learning_rate, 0, 2))
+        resumed = pytorch.resume(tmp_path / "checkpoint-2", tx, Model())
     assert_same_means(means_as_model(*resumed), trainer.model, trainer.optimizer)
 
 

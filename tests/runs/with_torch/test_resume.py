@@ -1,8 +1,9 @@
 """A run that moves from PyTorch to JAX halfway equals one that stays."""
 
+import ast
 import copy
 import functools
-import warnings
+import re
 
 import flax.linen as linen
 import jax
@@ -105,20 +106,17 @@ def nnx_step(model, optimizer):
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "groups", "assumed"),
+    ("optimizer", "groups"),
     [
-        ("adam", "model order", "model's order"),
-        ("adamw", "matrices first", "matrices first"),
-        ("sgd", "trainable", "model's order"),
-        ("adamw", "named", None),
+        ("adam", "model order"),
+        ("adamw", "matrices first"),
+        ("sgd", "trainable"),
+        ("adamw", "named"),
     ],
 )
-def test_nnx(tmp_path, optimizer, groups, assumed):
+def test_nnx(tmp_path, optimizer, groups):
     expected = torch_run(tmp_path / "run.pt", optimizer, groups)
-    with pytest.warns(jax_ema.EmaWarning, match=assumed) if assumed else warnings.catch_warnings():
-        model, opt = pytorch.resume(
-            pytorch.read(tmp_path / "run.pt"), tx_for(optimizer), nnx.eval_shape(NnxNet)
-        )
+    model, opt = pytorch.resume(tmp_path / "run.pt", tx_for(optimizer), nnx.eval_shape(NnxNet))
     assert opt.step[...] == opt.opt_state[1].count[...] == 20
     for _ in range(20):
         nnx_step(model, opt)
@@ -169,13 +167,14 @@ def test_an_optimizer_over_one_of_two_like_layers_is_refused(tmp_path):
     path = saved_after_a_step(tmp_path / "run.pt", model, model.b.parameters(), adam)
     with pytest.raises(CheckpointError, match="more than one order"):
         pytorch.resume(path, tx_for("adam"), NnxNet())
-    _, opt = pytorch.resume(path, tx_for("adam"), NnxNet(), param_names=["b.weight", "b.bias"])
+    _, opt = pytorch.resume(
+        path, tx_for("adam"), NnxNet(), param_names=["b.weight", "b.bias"], changed="frozen"
+    )
     mu = opt.opt_state[0][0].mu
     assert (mu["a"]["bias"][0], mu["b"]["bias"][0]) == pytest.approx((0, 0.1))
     assert opt.opt_state[1].count[...] == 1  # The optimizer's step serves as the average's count.
 
 
-@pytest.mark.filterwarnings("ignore:The optimizer's state has no names")
 def test_state_without_a_counterpart_is_refused(tmp_path):
     model, cell = TorchNet(), nn.LSTMCell(2, 3)
     path = saved_after_a_step(tmp_path / "run.pt", model, model.parameters(), torch.optim.RMSprop)
@@ -209,7 +208,11 @@ def test_names_that_fit_two_parts_of_the_model_are_refused(tmp_path):
     with pytest.raises(CheckpointError, match=r"(?s)param_names.*adapter\.proj\.weight"):
         pytorch.resume(path, adam(), like)
     _, opt = pytorch.resume(
-        path, adam(), like, param_names=["adapter.proj.weight", "adapter.proj.bias"]
+        path,
+        adam(),
+        like,
+        param_names=["adapter.proj.weight", "adapter.proj.bias"],
+        changed="frozen",
     )
     mu = opt.opt_state[0][0].mu
     assert (mu["proj"]["bias"][0], mu["adapter"]["proj"]["bias"][0]) == pytest.approx((0, 0.1))
@@ -293,12 +296,14 @@ def test_another_kind_is_refused_by_name(tmp_path, make, tx, words):
         (functools.partial(torch.optim.SGD, momentum=0.9), optax.sgd(1e-3, 0.8), "momentum is 0.9"),
     ],
 )
-def test_other_settings_than_the_files_warn(tmp_path, make, tx, words):
+def test_other_settings_than_the_files_are_refused(tmp_path, make, tx, words):
     model = TorchNet()
     path = saved_after_a_step(tmp_path / "run.pt", model, model.named_parameters(), make)
     tx = optax.chain(optax.clip_by_global_norm(0.1), tx, jax_ema.ema(0.9))
-    with pytest.warns(jax_ema.EmaWarning, match=words):
+    with pytest.raises(CheckpointError, match=words) as refusal:
         pytorch.resume(path, tx, NnxNet(), step=1)
+    changed = ast.literal_eval(re.search(r"changed=(\(.*?\))", str(refusal.value))[1])
+    assert pytorch.resume(path, tx, NnxNet(), step=1, changed=changed)[1].step[...] == 1
 
 
 def test_timms_order_has_the_vectors_first(tmp_path):
@@ -313,8 +318,7 @@ def test_timms_order_has_the_vectors_first(tmp_path):
         {"state_dict": weights, "state_dict_ema": weights, "optimizer": opt.state_dict()},
         tmp_path / "run.pt",
     )
-    with pytest.warns(jax_ema.EmaWarning, match="within each group"):
-        mu = pytorch.resume(tmp_path / "run.pt", adam(), NnxNet())[1].opt_state[0][0].mu
+    mu = pytorch.resume(tmp_path / "run.pt", adam(), NnxNet())[1].opt_state[0][0].mu
     for name in "abc":
         np.testing.assert_allclose(
             mu[name]["kernel"][...].T, 0.1 * getattr(model, name).weight.grad, 1e-6

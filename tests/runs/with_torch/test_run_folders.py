@@ -18,7 +18,6 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 import jax_ema
 from jax_ema import CheckpointError, EmaWarning, presets, pytorch
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*list without names")
 NAMES = [name for name, _ in TorchNet().named_parameters()]
 ADAMW = optax.adamw(optax.warmup_cosine_decay_schedule(0, 0.01, 5, 30), weight_decay=0.01)
 RAMP = {"decay": 0.99, "use_ema_warmup": True, "power": 0.75}
@@ -106,8 +105,8 @@ def ten_steps_in_jax(source, target, tx, names=NAMES):
     model, optimizer = pytorch.resume(source, tx, NnxNet(), param_names=names)
     for _ in range(10):
         nnx_step(model, optimizer)
-    with pytest.warns(EmaWarning, match="carried over unchanged"):
-        return pytorch.export_run(target, model, optimizer, like=source, param_names=names)
+    options = {"like": source, "param_names": names, "overwrite": source == target}
+    return pytorch.export_run(target, model, optimizer, **options)
 
 
 @pytest.mark.parametrize("target", ["20", "10"])
@@ -122,9 +121,9 @@ def test_accelerate(recipe, target):
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
 
 
-def test_another_rule_for_the_average_gets_a_warning():
+def test_another_rule_for_the_average_is_refused():
     accelerate_run(with_hooks, 10, save="10")
-    with pytest.warns(EmaWarning, match=r"next decay is 0\.83.* 0\.9999 in tx"):
+    with pytest.raises(CheckpointError, match=r"next decay is 0\.83.* 0\.9999 in tx"):
         pytorch.resume("10", optax.chain(ADAMW, jax_ema.ema(0.9999)), NnxNet(), param_names=NAMES)
 
 
@@ -139,6 +138,8 @@ def test_a_folder_is_replaced_whole_or_not_at_all(monkeypatch):
     with pytest.raises(CheckpointError, match=r"eval\.json"):
         pytorch.export_run("mine", model, optimizer, like="10", param_names=NAMES)
 
+    with pytest.raises(CheckpointError, match="overwrite=True"):
+        pytorch.export_run("10", model, optimizer, like="10", param_names=NAMES)
     synced = []
 
     def fill_the_disk(descriptor):
@@ -148,7 +149,7 @@ def test_a_folder_is_replaced_whole_or_not_at_all(monkeypatch):
 
     monkeypatch.setattr(os, "fsync", fill_the_disk)
     with pytest.raises(CheckpointError, match="No space"):
-        pytorch.export_run("10", model, optimizer, like="10", param_names=NAMES)
+        pytorch.export_run("10", model, optimizer, like="10", param_names=NAMES, overwrite=True)
     assert {file: file.read_bytes() for file in Path().rglob("*") if file.is_file()} == before
     os.rename("10", ".10.replaced")  # As a kill in the middle of the swap leaves it.
     assert jax_ema.read("10").step == 10
@@ -173,7 +174,7 @@ def trainer_run(folder, resume=None):
 def test_the_transformers_trainer():
     expected = trainer_run("run")
     tx = optax.adam(optax.warmup_cosine_decay_schedule(0, 0.01, 5, 30))
-    with pytest.warns(EmaWarning, match="the Trainer's two groups"):
+    with pytest.warns(EmaWarning, match="Flax model's serves"):
         ten_steps_in_jax("run/checkpoint-10", "back/checkpoint-20", tx, names=None)
     torch.testing.assert_close(
         trainer_run("back", "back/checkpoint-20"), expected, atol=2e-5, rtol=0

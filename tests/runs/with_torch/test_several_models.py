@@ -1,6 +1,7 @@
 """Runs whose state is spread out: two models under one optimizer, two averages, or two files."""
 
 import copy
+import re
 
 import numpy as np
 import optax
@@ -13,7 +14,6 @@ from torch import nn
 import jax_ema
 from jax_ema import CheckpointError, EmaWarning, pytorch
 
-pytestmark = pytest.mark.filterwarnings("ignore:The optimizer's state has no names")
 ADAM = optax.adam(0.01)
 KEYS = ("encoder", "predictor")
 NAMES = [f"{key}.{name}" for key in KEYS for name in ("weight", "bias")]
@@ -117,7 +117,7 @@ def with_two_averages(steps):
     return {"model": as_one_model(entries, "{}"), "opt": entries["opt"], **averages}
 
 
-def test_a_second_average_and_its_count_are_exported_or_named():
+def test_a_second_average_and_its_count_are_exported_or_refused():
     torch.save(with_two_averages(10), "10.pt")
     fast, slow = jax_ema.read("10.pt").names
     tx = optax.chain(ADAM, jax_ema.ema({fast: 0.5, slow: 0.9}))
@@ -128,8 +128,12 @@ def test_a_second_average_and_its_count_are_exported_or_named():
 
     tx = optax.chain(ADAM, jax_ema.ema(0.9))
     model, optimizer = pytorch.resume("10.pt", tx, Both(), name=slow)
-    with pytest.warns(EmaWarning, match=f"tx has no average named '{fast}'"):
-        pytorch.export_run("20.pt", model, optimizer, like="10.pt", name=slow)
+    go_on(model, optimizer)
+    with pytest.raises(CheckpointError, match=f"old average. Give tx one named '{fast}'") as error:
+        pytorch.export_run("new.pt", model, optimizer, like="10.pt", name=slow)
+    keep = re.search(r"keep=\['(.*)'\]", str(error.value))[1]
+    pytorch.export_run("new.pt", model, optimizer, like="10.pt", name=slow, keep=keep)
+    assert [jax_ema.read("new.pt").count(name) for name in (fast, slow)] == [10, 20]
 
 
 def nemo_pair(steps, listed):

@@ -74,29 +74,25 @@ def test_an_optimizer_that_no_key_tells_from_adam(resume):
         resume(run(timm_optimizer("radam.RAdamLegacy")), optax.adam(0.01))
 
 
-def test_a_cautious_variant_is_named(resume):
+def test_a_cautious_variant_is_refused(resume):
     tx = optax.lion(0.01, weight_decay=0)
     resume(run(timm_optimizer("lion.Lion"), step=5), tx)
-    with pytest.warns(EmaWarning, match="caution=True"):
-        resume(run(timm_optimizer("lion.Lion", caution=True), step=5), tx)
+    cautious = run(timm_optimizer("lion.Lion", caution=True), step=5)
+    with pytest.raises(CheckpointError, match="caution=True"):
+        resume(cautious, tx)
+    assert resume(cautious, tx, changed="caution")[1].step[...] == 5
 
 
-def test_maximize(resume):
-    with pytest.warns(EmaWarning, match="maximize=True") as caught:
-        resume(
-            run(functools.partial(ADAM, maximize=True)),
-            optax.chain(optax.scale(-1), optax.adam(0.01)),
-        )
-    assert "learning rate" not in str(caught[0].message)
-
-
-def test_a_tx_that_cannot_be_probed_says_so(resume):
+def test_a_tx_that_cannot_be_probed_is_refused(resume):
     def update(updates, state, params=None, *, loss):
         return updates, state
 
     needs_loss = optax.GradientTransformationExtraArgs(lambda params: optax.EmptyState(), update)
-    with pytest.warns(EmaWarning, match=r"could not be tried.*loss"):
-        resume(run(ADAM), optax.chain(optax.adam(0.5), needs_loss))
+    tx = optax.chain(optax.adam(0.5), needs_loss)
+    with pytest.raises(CheckpointError, match="could not be tried"):
+        resume(run(ADAM), tx)
+    assert resume(run(ADAM), tx, changed="optimizer")[1].step[...] == 5
+    resume(run(ADAM), optax.chain(optax.adam(0.01), optax.contrib.reduce_on_plateau()))
 
 
 def test_counters_that_disagree(resume):
@@ -108,14 +104,14 @@ def test_counters_that_disagree(resume):
     assert resume(run(ADAM, num_steps=1000), optax.adam(0.01))[1].step[...] == 5
 
 
-def hand_back(resume, folder, schedule, first, more):
+def hand_back(resume, folder, schedule, first, more, **options):
     rates = [
         run(ADAM, n, schedule)["opt"]["param_groups"][0]["lr"] for n in range(first + more + 1)
     ]
     model, optimizer = resume(run(ADAM, first, schedule), optax.adam(lambda t: jnp.array(rates)[t]))
     for _ in range(more):
         nnx_step(model, optimizer)
-    pytorch.export_run(folder / "back.pt", model, optimizer, like=folder / "run.pt")
+    pytorch.export_run(folder / "back.pt", model, optimizer, like=folder / "run.pt", **options)
     back = torch.load(folder / "back.pt", weights_only=False)
     assert back["opt"]["param_groups"][0]["lr"] == pytest.approx(rates[-1], rel=1e-4)
     return back["schedule"]
@@ -126,8 +122,11 @@ def test_a_cyclic_scheduler_is_not_an_exponential_one(resume, tmp_path, cycle_mo
     def schedule(optimizer):
         return lr_scheduler.CyclicLR(optimizer, 0.01, 0.1, 2, cycle_momentum=cycle_momentum)
 
-    with pytest.warns(EmaWarning, match=r"rule is not known.*max_lrs"):
-        hand_back(resume, tmp_path, schedule, 4, 3)
+    if cycle_momentum:
+        with pytest.raises(CheckpointError, match=r"(?s)keep=\['schedule'\].*cycle_momentum"):
+            hand_back(resume, tmp_path, schedule, 4, 3)
+    keep = ["schedule"] if cycle_momentum else []
+    assert hand_back(resume, tmp_path, schedule, 4, 3, keep=keep)["last_epoch"] == 7
 
 
 @pytest.mark.parametrize("first", [2, 5])

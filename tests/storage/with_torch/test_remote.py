@@ -79,7 +79,9 @@ def test_a_file_that_changes_is_not_mixed(bucket):
     big = {"weight": torch.ones(2**16)}
     pytorch.write("s3://runs/changing.safetensors", ema=big)
     weights = jax_ema.read("s3://runs/changing.safetensors").ema()
-    pytorch.write("s3://runs/changing.safetensors", ema={"weight": big["weight"] * 2})
+    pytorch.write(
+        "s3://runs/changing.safetensors", ema={"weight": big["weight"] * 2}, overwrite=True
+    )
     with pytest.raises(CheckpointError, match="has changed"):
         weights["weight"]
 
@@ -88,7 +90,7 @@ def test_a_file_that_changes_is_not_mixed(bucket):
 @pytest.mark.parametrize(("name", "shard_bytes"), [("a/w.pt", 999), ("b/model.safetensors", 200)])
 def test_writing_and_reading_back(bucket, root, name, shard_bytes, cli, tmp_path):
     for weights in (OLD, NEW):
-        pytorch.write(f"{root}/{name}", ema=weights, shard_bytes=shard_bytes)
+        pytorch.write(f"{root}/{name}", ema=weights, shard_bytes=shard_bytes, overwrite=True)
     assert "--force" in cli(f"merge {root}/{name} {root}/{name} -o {root}/{name}", 1)
     for url in (f"{root}/{name}", f"{root}/{name[0]}"):
         assert_equal(jax_ema.read(url).ema(), NEW)
@@ -106,7 +108,7 @@ def test_a_failed_upload_leaves_the_old_object(bucket, shard_bytes):
 
     bucket.fault = refuse_after_the_first
     with pytest.raises(CheckpointError, match="unchanged"):
-        pytorch.write(url, ema=NEW, shard_bytes=shard_bytes)
+        pytorch.write(url, ema=NEW, shard_bytes=shard_bytes, overwrite=True)
     assert_equal(jax_ema.read(url).ema(), OLD)
 
 

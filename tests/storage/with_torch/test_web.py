@@ -1,6 +1,7 @@
 """http URLs, against a server on the loopback address; and the Hub's cache, offline."""
 
 import base64
+import copy
 import email.utils
 import http.server
 import os
@@ -90,7 +91,7 @@ def test_two_saves_do_not_mix_without_an_etag(server, name, seconds_later):
     pytorch.write(name, ema=OLD)
     os.utime(name, (100, 100))
     average = jax_ema.read(f"http://{server.host}/{name}").ema()
-    pytorch.write(name, ema=NEW)
+    pytorch.write(name, ema=NEW, overwrite=True)
     os.utime(name, (100, 100 + seconds_later))
     with pytest.raises(CheckpointError, match="replaced"):
         dict(average)
@@ -127,3 +128,22 @@ def test_the_hubs_cache_offline(tmp_path, monkeypatch, address, folder, ref):
 def test_the_hubs_buckets_are_refused_by_name():
     with pytest.raises(CheckpointError, match="hf://buckets/ is not supported"):
         jax_ema.read("hf://buckets/owner/name/w.pt")
+
+
+def test_values_are_checked_over_a_network_too(server):
+    model = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.LayerNorm(32))
+    start, optimizer = copy.deepcopy(model.state_dict()), torch.optim.Adam(model.parameters())
+    average, x = copy.deepcopy(start), torch.randn(16, 32)
+    for _ in range(30):
+        optimizer.zero_grad()
+        (model(x) - x).square().mean().backward()
+        optimizer.step()
+        [average[name].lerp_(tensor, 0.1) for name, tensor in model.state_dict().items()]
+    cases = {
+        "exchanged=": (average, model.state_dict()),
+        "never updated": (model.state_dict(), start),
+    }
+    for words, (first, second) in cases.items():
+        torch.save({"model": first, "ema": second, "opt": optimizer.state_dict()}, "run.pt")
+        with pytest.raises(CheckpointError, match=words):
+            jax_ema.read(f"http://{server.host}/run.pt").ema()

@@ -1,5 +1,6 @@
 """Order, ties and parameters survive every step, and are never guessed in silence."""
 
+import re
 import warnings
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from torch_ema import ExponentialMovingAverage
 from torch_support import as_torch, assert_equal, scramble
 
 import jax_ema
-from jax_ema import CheckpointError, EmaWarning, pytorch
+from jax_ema import CheckpointError, pytorch
 
 
 def attention(seed=0):
@@ -67,11 +68,11 @@ def test_a_real_order_is_kept(cli, suffix):
     assert_equal(loaded_by_torch_ema("list.pt", attention(1)).state_dict(), attention())
 
 
-def test_a_note_that_does_not_give_the_order_warns(cli):
+def test_a_note_that_does_not_give_the_order_is_refused(cli):
     state = {name: tensor for name, tensor in sorted(attention().state_dict().items())}
     metadata = '{"version": 1, "layout": "plain", "weights": "ema", "count": null, "listed": null}'
     safetensors.torch.save_file(state, "old.safetensors", {"jax_ema": metadata})
-    output = cli("convert old.safetensors list.pt --layout torch-ema --decay 0.5")
+    output = cli("convert old.safetensors list.pt --layout torch-ema --decay 0.5", 1)
     assert "could change places" in output and "q.weight" in output
 
 
@@ -93,18 +94,16 @@ def test_a_sorted_like_does_not_overrule_the_values(tmp_path):
         pytorch.read(tmp_path / "f", like=[f"{name}.weight" for name in "vkqo"]).ema()
 
 
-def test_a_sorted_like_without_values_is_doubted(tmp_path):
+def test_a_sorted_like_without_values_is_refused(tmp_path):
     torch.save(ExponentialMovingAverage(attention().parameters(), 0.5).state_dict(), tmp_path / "f")
     for like in sorted_likes(tmp_path):
-        with pytest.raises(
-            (EmaWarning, CheckpointError), match=r"(?s)alphabetical.*q.w|no.* order"
-        ):
+        with pytest.raises(CheckpointError, match=r"(?s)alphabetical.*q.w|no.* order"):
             pytorch.read(tmp_path / "f", like=like).ema()
     assert_equal(pytorch.read(tmp_path / "f", like=attention().state_dict()).ema(), attention())
 
 
-def test_writing_a_sorted_dict_as_a_list_warns(tmp_path):
-    with pytest.warns(EmaWarning, match=r"(?s)alphabetical.*q.weight"):
+def test_writing_a_sorted_dict_as_a_list_is_refused(tmp_path):
+    with pytest.raises(CheckpointError, match=r"(?s)alphabetical.*q.weight"):
         pytorch.write(tmp_path / "f.pt", ema=sorted_likes(tmp_path)[0], layout="diffusers", count=1)
 
 
@@ -141,7 +140,8 @@ def test_a_tie_outlives_its_storage(cli, file):
 
     cli(f"convert {file} b.safetensors")
     assert pytorch.read("b.safetensors").ema().ties == [["embed.weight", "head.weight"]]
-    cli(f"convert b.safetensors c.pt --layout diffusers {names_file(model) * (file != 'in.pt')}")
+    names = "" if file == "in.pt" else names_file(model)
+    cli(f"convert b.safetensors c.pt --layout diffusers --count 1 {names}")
     shadows = EMAModel(model.parameters())
     shadows.load_state_dict(torch.load("c.pt"))
     assert len(shadows.shadow_params) == 3
@@ -155,7 +155,7 @@ def test_equal_constants_are_no_tie(tmp_path):
     assert pytorch.read(tmp_path / "f").ema()["frozen.weight"].tolist() == [1] * 4
 
 
-@pytest.mark.parametrize("evidence", ["optimizer", "flag", "none"])
+@pytest.mark.parametrize("evidence", ["optimizer", "none"])
 def test_a_floating_buffer_stays_out_of_a_list(cli, evidence):
     model = nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 2))
     model[0].register_buffer("gain", torch.ones(7))
@@ -165,12 +165,12 @@ def test_a_floating_buffer_stays_out_of_a_list(cli, evidence):
     run = {"model": model.state_dict(), "ema": model.state_dict()}
     torch.save(run | {"opt": optimizer.state_dict()} if evidence == "optimizer" else run, "in.pt")
     cli("convert in.pt b.pt")
-    output = cli(f"convert b.pt c.pt --layout diffusers {names_file(model) * (evidence == 'flag')}")
+    line = "convert b.pt c.pt --layout diffusers --count 1"
     # An optimizer cannot tell a buffer from a frozen parameter, so only the flag ends the doubt.
-    assert ("0.gain" in output and "--param-names" in output) == (evidence != "flag")
-    if evidence != "none":
-        shadows = torch.load("c.pt")["shadow_params"]
-        assert_equal(dict(enumerate(shadows)), dict(enumerate(model.parameters())))
+    assert re.search(r"(?s)--param-names.*0\.gain", cli(line, 1))
+    cli(f"{line} {names_file(model)}")
+    shadows = torch.load("c.pt")["shadow_params"]
+    assert_equal(dict(enumerate(shadows)), dict(enumerate(model.parameters())))
 
 
 @pytest.mark.parametrize("destination", ["b.pt", "b.safetensors", "b"])

@@ -81,9 +81,9 @@ def assert_next_update(parameters, preset):
 )
 def test_the_library_carries_on(tmp_path, layout, load, preset):
     path = tmp_path / "w.pt"
-    pytorch.write(
-        path, ema=Model(1).state_dict(), layout=layout, count=COUNT, settings={"decay": 0.9}
-    )
+    facts = {"count": COUNT, "settings": {"decay": 0.9}}
+    names = dict(Model().named_parameters())  # Its pos_embed could be a buffer.
+    pytorch.write(path, ema=Model(1).state_dict(), layout=layout, param_names=names, **facts)
     assert_next_update(load(torch.load(path, weights_only=True), Model(0)), preset)
 
 

@@ -66,7 +66,9 @@ def test_the_base_supplies_what_is_frozen_and_shards_load(cli, make):
     Path("base/tokenizer_config.json").write_text("{}")
     trained = {k: t.normal_(0, 0.3) for k, t in model.state_dict().items() if ".1." not in k}
     for _ in range(2):
-        pytorch.write("out", ema=trained, layout="pretrained", base="base", shard_bytes=2000)
+        pytorch.write(
+            "out", ema=trained, layout="pretrained", base="base", shard_bytes=2000, overwrite=True
+        )
     assert {"model.safetensors.index.json", "tokenizer_config.json"} <= {
         p.name for p in Path("out").iterdir()
     }

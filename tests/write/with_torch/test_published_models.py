@@ -167,10 +167,10 @@ def test_what_is_not_understood_is_refused_by_name(setting, extra, named):
         pytorch.write("out", ema=FACTORS | extra, layout="peft", adapter_config=config)
 
 
-def test_an_unknown_setting_is_named_unless_it_is_off():
+def test_an_unknown_setting_is_refused_unless_it_is_off():
     config = {"lora_alpha": 1, "use_new": False, "new_config": None, "new_list": []}
     assert pytorch.merge_adapter(BASE, FACTORS, adapter_config=config)["fc.weight"].sum() == 6
-    with pytest.warns(EmaWarning, match="use_new = True"):
+    with pytest.raises(CheckpointError, match="use_new = True"):
         pytorch.merge_adapter(BASE, FACTORS, adapter_config=config | {"use_new": True})
 
 
@@ -256,5 +256,21 @@ def test_only_other_models_weights_are_copied_from_the_base():
 def test_older_weights_in_the_destination_are_named():
     llama().save_pretrained("base")
     llama().save_pretrained("out", variant="fp16")
+    options = {"ema": llama().state_dict(), "layout": "pretrained", "base": "base"}
+    Path("out/config.json").unlink(), Path("out/generation_config.json").unlink()
+    with pytest.raises(CheckpointError, match="overwrite=True"):
+        pytorch.write("out", **options)
     with pytest.warns(EmaWarning, match="model.fp16.safetensors"):
-        pytorch.write("out", ema=llama().state_dict(), layout="pretrained", base="base")
+        pytorch.write("out", **options, overwrite=True)
+
+
+def test_adapters_of_different_scales_are_not_merged():
+    for alpha in (1, 4):
+        jax_ema.write(f"{alpha}.safetensors", FACTORS, adapter_config={"lora_alpha": alpha})
+    weak, strong = (jax_ema.read(f"{alpha}.safetensors").weights() for alpha in (1, 4))
+    with pytest.raises(CheckpointError, match=r"(?s)different scales.*merge_adapter"):
+        jax_ema.merge([weak, strong])
+    folded = [
+        pytorch.merge_adapter(BASE, one) for one in (jax_ema.merge([strong, FACTORS]), strong)
+    ]
+    assert folded[0]["fc.weight"].tolist() == folded[1]["fc.weight"].tolist()

@@ -1,0 +1,112 @@
+"""Where one Optax state cannot treat each parameter as PyTorch's optimizer did."""
+
+import collections
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from jax_ema._optimizers import param_order
+from jax_ema._optimizers.optimizer_states import Optimizer
+from jax_ema._read import values
+from jax_ema._runs.changes import Difference, show_names
+from jax_ema._runs.torch_run import Parameter, Run
+from jax_ema._runs.tx_probe import Probe
+from jax_ema._weights.tensors import Shape, Tensor
+
+_Copies = tuple[Tensor, Tensor, Tensor]  # A weight, its average and its momentum.
+_SAME_CORRECTION = 0.01  # Relative, of Adam's step.
+_FIRST_MOMENTS = ("exp_avg", "momentum_buffer")
+_MOST_ALIKE = 1024  # Each is held against each other.
+# Chance gives n values a cosine of 1 / sqrt(n), and a large model has many pairs to try it on.
+_CLEAR_DEVIATIONS, _CLEAR_FACTOR = 6.0, 3.0
+
+
+def list_frozen(
+    run: Run, parameters: Mapping[str, Parameter], probe: Probe
+) -> Iterator[Difference]:
+    """The weights that tx trains, though PyTorch's optimizer lacks them or never updated them."""
+    has_state = any(parameter.slot for parameter in parameters.values())
+
+    def was_trained(name: str) -> bool:
+        parameter = parameters.get(name)
+        if parameter is None:
+            return False
+        group = parameter.group
+        keeps_state = group.kind != "SGD" or group.settings.get("momentum")
+        return bool(parameter.slot) or not (has_state and keeps_state)
+
+    frozen = [
+        name
+        for unit, slot in run.plan.slots()
+        for name in run.plan.norms.get(slot.name, (slot.name,))
+        if name in run.weights and not was_trained(name)
+        if any(probe.trains(leaf.key) for leaf in unit.leaves)
+    ]
+    if frozen:
+        yield Difference(
+            "frozen",
+            f"PyTorch did not train {show_names(list(dict.fromkeys(frozen)))}, and tx does; freeze "
+            "such weights with wrt=, or with optax.partition and optax.set_to_zero",
+        )
+
+
+def list_other_corrections(parameters: Mapping[str, Parameter]) -> Iterator[Difference]:
+    """Adam corrects each parameter by its own count of steps, and Optax keeps one for all."""
+    counts = {name: own.steps for name, own in parameters.items() if own.steps is not None}
+    most = max(counts.values(), default=0)
+    if behind := [
+        k for k, count in counts.items() if _corrects_otherwise(parameters[k], count, most)
+    ]:
+        yield Difference(
+            "steps",
+            f"{show_names(behind)} took {counts[behind[0]]} steps where others took {most}, and "
+            "Optax has one bias correction for all",
+        )
+
+
+def _corrects_otherwise(parameter: Parameter, own: int, most: int) -> bool:
+    betas = parameter.group.settings.get("betas")
+    if own == most or not isinstance(betas, tuple) or len(betas) != 2:
+        return False
+    ours, theirs = (
+        math.sqrt(1 - betas[1] ** (n + 1)) / (1 - betas[0] ** (n + 1)) for n in (own, most)
+    )
+    return not math.isclose(ours, theirs, rel_tol=_SAME_CORRECTION)
+
+
+def require_own_moments(
+    run: Run, found: list[Optimizer], parameters: Mapping[str, Parameter]
+) -> None:
+    """Holds an assumed order against the values: a weight leads its average along its momentum."""
+    if run.average is None or run.models or run.average.copies.derive:
+        return
+    averaged = run.average.names.averaged
+    groups: dict[Shape, dict[str, _Copies]] = collections.defaultdict(dict)
+    for name, tensor in run.stored.tensors.items():
+        slot = parameters[run.names[name]].slot if run.names[name] in parameters else {}
+        moment = next((slot[key] for key in _FIRST_MOMENTS if key in slot), None)
+        if moment and name in averaged:
+            groups[tensor.shape][name] = (tensor, averaged[name], moment)
+    for group in groups.values():
+        if 1 < len(group) <= _MOST_ALIKE and (pair := _find_mix_up(group)):
+            cause = f"the usual order would give {pair[0]} what looks like the state of {pair[1]}"
+            raise param_order.ask_for_names(sum(len(o.slots) for o in found), cause)
+
+
+def _find_mix_up(group: Mapping[str, _Copies]) -> tuple[str, str] | None:
+    """A weight whose supposed momentum fits another weight, and neither's own fits itself."""
+    weights, averages, moments = (
+        np.array([values.take_finite(own[at], values.GLANCE) for own in group.values()])
+        for at in range(3)
+    )
+    cosines = _normalize(-np.sign(moments)) @ _normalize(np.sign(weights - averages)).T
+    names, own = list(group), np.abs(np.diag(cosines))
+    chance = _CLEAR_DEVIATIONS / math.sqrt(weights.shape[1] or 1)
+    mixed = np.argwhere(cosines > np.maximum(_CLEAR_FACTOR * np.maximum.outer(own, own), chance))
+    return (names[mixed[0, 0]], names[mixed[0, 1]]) if len(mixed) else None
+
+
+def _normalize(rows: np.ndarray) -> np.ndarray:
+    scaled: np.ndarray = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1)
+    return scaled
