@@ -22,8 +22,9 @@ def explain_lack(
     tolerance: float | None,
 ) -> str | None:
     """Why the agreement proves nothing, if so. `limit` is the error that was allowed."""
-    main = outputs.find_main(expected)
-    if main not in {pair.position for pair in pairs}:
+    paired = {pair.position for pair in pairs}
+    main = next((at for at in (outputs.find_main(expected), 0) if at in paired), None)
+    if main is None:
         return (
             "The port lacks PyTorch's main output. Return that too, or wrap the PyTorch model in a "
             "module that returns only what the port does."
@@ -43,7 +44,7 @@ def explain_lack(
 def _is_constant(output: np.ndarray, inputs: Sequence[Any], limit: float) -> bool:
     """Whether one number would pass for all of it, or one example's output for every other's."""
     if output.size < 2:
-        return False
+        return not output.any()
     guesses = [output.reshape(-1)[:1]]
     if len(output) > 1 and any(_has_distinct_examples(x, len(output)) for x in inputs):
         guesses.append(output[:1])

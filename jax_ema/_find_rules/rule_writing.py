@@ -50,12 +50,18 @@ def write_rules(
     lost = [unit for unit in units if unit.leaves and unit.places[0] in unreached]
     found += _write_ignores({_UNREACHED: [unit.places[0] for unit in lost]}, everything)
     unused = _list_unused(given.model, found, state)
-    spare_tensors = {
-        _UNREACHED: [name for name in unused if name not in chooser.uses],
-        "The port has no counterpart.": [n for n in unused if n in chooser.uses and n not in names],
-    }
-    found += _write_ignores(spare_tensors, everything)
+    found += _write_ignores(_explain_spare_tensors(unused, chooser.uses, names), everything)
     return Rules(found, [unit.places[0] for unit in lost if _may_be_weight(unit)], unwritten)
+
+
+def _explain_spare_tensors(
+    unused: list[str], reached: Collection[str], placed: list[str]
+) -> dict[str, list[str]]:
+    """The tensors that went to no leaf, by the reason."""
+    return {
+        _UNREACHED: [name for name in unused if name not in reached],
+        "The port has no counterpart.": [n for n in unused if n in reached and n not in placed],
+    }
 
 
 def _list_paired_by_name(

@@ -132,16 +132,11 @@ class Candidate:
 
     def require_whole(self) -> Tensors:
         """The tensors under their stored spelling. Raises if some weights cannot be read."""
-        problems, others = [], []
-        for name, value in self.entries.items():
-            if isinstance(value, Unreadable):
-                problems.append(f"{name}: {value.reason}")
-            elif isinstance(value, Opaque) and _is_unread_weight(name, value):
-                problems.append(f"{name}: an object of the unknown class {value.kind}")
-            elif not isinstance(value, Tensor):
-                others.append(name)
-            elif "flat_param" in name and last(name) in _FLAT_PARAMETERS:
-                problems.append(f"{name}: FSDP flattened these weights; save its full state dict")
+        problems = [
+            f"{name}: {cause}"
+            for name, value in self.entries.items()
+            if (cause := _explain_unreadable(name, value))
+        ]
         if problems or not self.tensors:
             raise CheckpointError(
                 f"it has weights at {self} that cannot be read. Save them as whole, dense, "
@@ -149,7 +144,8 @@ class Candidate:
             )
         if not self.index.is_jax and not self.index.contents.metadata:
             fragments.require_none(self.tensors, self._find_whole_shapes())
-        if extra := [name for name in others if "_extra_state" in name]:
+        others = self.entries.keys() - self.tensors.keys()
+        if extra := sorted(name for name in others if "_extra_state" in name):
             warn(
                 f"{self.index.path}: state that is no tensor is left out.{listing('names', extra)}"
             )
@@ -183,7 +179,12 @@ def is_weight(entry: object) -> bool:
     return isinstance(entry, Tensor) and bool(entry.shape) and dtypes.is_inexact(entry.dtype)
 
 
-def _is_unread_weight(name: str, value: Opaque) -> bool:
-    """A module's extra state is its own business, and no weight."""
-    is_suspect = value.may_be_weights or order.sounds_like_parameter(name)
-    return is_suspect and "_extra_state" not in name
+def _explain_unreadable(name: str, value: object) -> str | None:
+    """Why an entry that stands for a weight cannot be given. A module's extra state is none."""
+    if isinstance(value, Tensor):
+        is_flat = "flat_param" in name and last(name) in _FLAT_PARAMETERS
+        return "FSDP flattened these weights; save its full state dict" if is_flat else None
+    if isinstance(value, Opaque) and "_extra_state" not in name:
+        is_suspect = value.may_be_weights or order.sounds_like_parameter(name)
+        return f"an object of the unknown class {value.kind}" if is_suspect else None
+    return value.reason if isinstance(value, Unreadable) else None

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from jax_ema._errors import CheckpointError
 from jax_ema._index import holders, keywords, siblings
 from jax_ema._index.candidates import Candidate
 from jax_ema._index.claims import Aside, Bookkeeping, Claim, Copies, Finding, Ground, Sole
@@ -254,6 +255,16 @@ def nemo(index: Index) -> list[Claim]:
         return [_read_renamed_nemo_file(index)] if _has_nemo_wrapper(index) else []
     is_apart = twin.whole is not index.whole  # In a folder, the twin speaks for itself.
     return [_pair_nemo_files(twin, index)] if is_apart and _may_be_nemo_twin(twin) else []
+
+
+def list_damaged_twin(index: Index) -> list[str]:
+    """Why the file with a NeMo checkpoint's average cannot be opened, if it is there and cannot."""
+    if "state_dict" in index.groups:
+        try:
+            siblings.open_sibling(index, index.path.stem + _NEMO_MARK + index.path.suffix)
+        except CheckpointError as error:
+            return [str(error)]
+    return []
 
 
 def _may_be_nemo_twin(index: Index) -> bool:

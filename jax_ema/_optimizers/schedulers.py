@@ -8,13 +8,20 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jax_ema._index.index import Index
-from jax_ema._index.locations import join, keep_outermost, last, parent, relative
+from jax_ema._index.locations import holds_any, join, keep_outermost, last, parent, relative
+from jax_ema._optimizers import optimizer_states
 from jax_ema._optimizers.optimizer_states import Group
 
 
 def locate(index: Index) -> list[str]:
-    """The schedulers that are no part of another."""
-    return keep_outermost([*index.holders("last_epoch"), *index.holders("_schedulers")])
+    """The schedulers that are no part of another. A script may save a `last_epoch` of its own."""
+    optimizers = optimizer_states.locate(index)
+    counted = (
+        at
+        for at in index.holders("last_epoch")
+        if index.has(at, "base_lrs") or not holds_any(at, optimizers)
+    )
+    return keep_outermost([*counted, *index.holders("_schedulers")])
 
 
 def count_calls(index: Index, at: str) -> int | None:

@@ -5,7 +5,7 @@ PEFT puts an adapter's name in the middle of each of its keys, as in `fc.lora_A.
 
 import collections
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from jax_ema._index import keywords
 from jax_ema._index.candidates import Candidate
@@ -15,7 +15,7 @@ from jax_ema._index.locations import parent
 
 _FIRST_FACTORS = ("lora_A", "lora_embedding_A")
 _KEY = re.compile(r"(?P<head>.*\b(lora_\w+|modules_to_save)\.)(?P<adapter>[^.]+)(?P<tail>.*)")
-_GROUNDS = {
+_GROUNDS: dict[str | None, Ground] = {
     "ema": Ground.EMA_WORD,
     "averaged": Ground.AVERAGE_WORD,
     "follower": Ground.FOLLOWER_WORD,
@@ -33,25 +33,28 @@ def list_claims(index: Index) -> Iterator[Claim]:
 
 def _claim_in(index: Index, location: str) -> Iterator[Claim]:
     adapters = _list_adapters(index, location)
-    grounds = {name: _GROUNDS.get(keywords.meaning(name) or "") for name in adapters}
-    plain = [name for name in adapters if keywords.meaning(name) is None]
-    trained = "default" if "default" in plain else plain[0] if len(plain) == 1 else None
-    if trained is None:
+    if (trained := _find_trained(adapters)) is None:
         return
     followers = {
-        name: ground
-        for name, ground in grounds.items()
-        if ground and adapters[name].keys() == adapters[trained].keys()
+        name: keys
+        for name, keys in adapters.items()
+        if keywords.meaning(name) in _GROUNDS and keys.keys() == trained.keys()
     }
-    taken = {key for name in followers for key in adapters[name].values()}
-    model = Candidate.of_names(
-        index, location, (k for k in index.under(location) if k not in taken)
-    )
-    for name, ground in followers.items():
-        only = {adapters[trained][around]: key for around, key in adapters[name].items()}
-        reason = f"It is a second adapter, named {name}."
-        copies = Copies(Candidate(index, location, only=only), model)
-        yield Claim(copies, location, ground=ground, name=name, reason=reason)
+    model = _take_rest(index, location, followers.values())
+    for name, keys in followers.items():
+        average = Candidate(index, location, only={trained[k]: key for k, key in keys.items()})
+        ground, reason = _GROUNDS[keywords.meaning(name)], f"It is a second adapter, named {name}."
+        yield Claim(Copies(average, model), location, ground=ground, name=name, reason=reason)
+
+
+def _find_trained(adapters: dict[str, Keys]) -> Keys | None:
+    plain = [keys for name, keys in adapters.items() if keywords.meaning(name) is None]
+    return plain[0] if len(plain) == 1 else adapters.get("default")
+
+
+def _take_rest(index: Index, location: str, averages: Iterable[Keys]) -> Candidate:
+    taken = {key for keys in averages for key in keys.values()}
+    return Candidate.of_names(index, location, (k for k in index.under(location) if k not in taken))
 
 
 def _list_adapters(index: Index, location: str) -> dict[str, Keys]:

@@ -18,12 +18,10 @@ _REMOTE_LAYERS = 2  # Each is a request. The others are read only if these were 
 def choose(average: Average, tensors: Tensors, buffers: Buffers) -> Tensors:
     """By default, the average's own, except in the layers where it never updated them."""
     trained, layers = average.names.trained, _list_layers(tensors)
-    if buffers == "stored" or (buffers is None and not _may_be_stale(average, tensors, layers)):
+    if buffers == "stored":
         return tensors
-    if buffers is None and not trained:
-        _require_updated(average, tensors, layers)
     if buffers is None:
-        layers = [k for k in layers if _is_initial(tensors, k) and not _is_initial(trained, k)]
+        layers = _list_stale(average, tensors, layers)
     names = (name for variance in layers for name in _list_statistics(variance))
     return tensors | {name: trained[name] for name in names if name in trained}
 
@@ -36,6 +34,14 @@ def _list_layers(tensors: Tensors) -> list[str]:
 def _list_statistics(variance: str) -> tuple[str, str, str]:
     layer = parent(variance)
     return variance, join(layer, _MEANS[last(variance)]), join(layer, _COUNTER)
+
+
+def _list_stale(average: Average, tensors: Tensors, layers: list[str]) -> list[str]:
+    if not _may_be_stale(average, tensors, layers):
+        return []
+    if not (trained := average.names.trained):
+        _require_updated(average, tensors, layers)
+    return [k for k in layers if _is_initial(tensors, k) and not _is_initial(trained, k)]
 
 
 def _may_be_stale(average: Average, tensors: Tensors, layers: list[str]) -> bool:

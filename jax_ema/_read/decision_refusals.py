@@ -8,11 +8,12 @@ import re
 from collections.abc import Iterator
 
 from jax_ema._errors import listing
+from jax_ema._formats import folder_format
 from jax_ema._index import keywords
 from jax_ema._index.candidates import Candidate
 from jax_ema._index.claims import Ground, Sole
 from jax_ema._index.locations import is_within_any, last, list_prefixes
-from jax_ema._layouts import table
+from jax_ema._layouts import table, torch_finders
 from jax_ema._optimizers import optimizer_states
 from jax_ema._read import decision_warnings, idleness
 from jax_ema._read.decision import Average, Decision
@@ -88,8 +89,10 @@ def _list_lost_files(decision: Decision) -> Iterator[str]:
     if decision.index.base or decision.layout == table.CUSTOM:
         return  # The caller has chosen a part.
     for name, why in decision.index.contents.unread.items():
-        if keywords.says_ema(name) or _REGISTERED.fullmatch(name):
+        is_suspect = keywords.says_average(name) or _REGISTERED.fullmatch(name)
+        if keywords.says_ema(name) or (is_suspect and why.startswith(folder_format.UNREADABLE)):
             yield f"{name}: {why}"
+    yield from torch_finders.list_damaged_twin(decision.index)
 
 
 def _list_unknown_forms(usual: Sole) -> Iterator[str]:

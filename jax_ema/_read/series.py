@@ -40,22 +40,24 @@ def open_series(
     begins with the `last` few before that, of which none may be damaged.
     """
     opened, damaged = _open_all(_list_members(address), read)
-    numbered = {path: ckpt for path, ckpt in opened.items() if _NUMBER.search(_stem(path))}
-    series = _sort(_choose_fullest(numbered or opened))
-    patterns = set(map(_name_pattern, series))
-    if numbered and series:
-        series |= _find_later(series, {p: ckpt for p, ckpt in opened.items() if p not in numbered})
+    series = _find_series(opened)
     paths = list(series) if step is None or not series else _end_at(step, series)
     paths = paths[-last:] if last else paths
-    for path, error in damaged.items():
-        if _name_pattern(path) not in patterns:
-            continue
+    patterns = set(map(_name_pattern, series))
+    for path in filter(lambda path: _name_pattern(path) in patterns, damaged):
         if last and _lies_among(path, paths, is_open_ended=step is None):
             raise CheckpointError(
-                f"{error}\nIt is one of the last {last}. Name the others in turn."
+                f"{damaged[path]}\nIt is one of the last {last}. To merge the others, name each."
             )
-        warn(f"{path} is left out of the run. {error}")
+        warn(f"{path} is left out of the run. {damaged[path]}")
     return share_warnings({path: series[path] for path in paths})
+
+
+def _find_series(opened: Series) -> Series:
+    numbered = {path: ckpt for path, ckpt in opened.items() if _NUMBER.search(_stem(path))}
+    series = _sort(_choose_fullest(numbered or opened))
+    rest = {path: ckpt for path, ckpt in opened.items() if path not in numbered}
+    return series | _find_later(series, rest) if numbered and series else series
 
 
 def _end_at(step: int, series: Series) -> list[Path]:

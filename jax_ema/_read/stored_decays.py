@@ -4,6 +4,7 @@ import dataclasses
 import re
 
 from jax_ema._index import keywords
+from jax_ema._index.index import Index
 from jax_ema._index.locations import join, last
 from jax_ema._optimizers import chain_source
 from jax_ema._read.decision import Average
@@ -38,11 +39,14 @@ def _find_among_arguments(average: Average, is_alone: bool) -> float | None:
     if average.layout.preset not in _PRESETS or is_mean or average.copies.derive:
         return None
     number = key[-1:] if key[-1:].isdecimal() else ""
-    if not number and not is_alone:
-        return None
-    holders = filter(index.has, keywords.ARGUMENTS)
-    names = [join(at, name) for at in holders for name in index.under(at)]
-    matches = filter(None, map(_DECAY.fullmatch, [*_AT_THE_TOP, *names]))
-    found = {index.value(match[0]) for match in matches if match["number"] == number}
-    decays = [value for value in found if isinstance(value, float) and _LEAST <= value < 1]
-    return decays[0] if len(decays) == 1 else None
+    decays = _list_decays(index, number) if number or is_alone else set()
+    return decays.pop() if len(decays) == 1 else None
+
+
+def _list_decays(index: Index, number: str) -> set[float]:
+    names = list(_AT_THE_TOP)
+    for at in filter(index.has, keywords.ARGUMENTS):
+        names += [join(at, name) for name in index.under(at)]
+    matches = filter(None, map(_DECAY.fullmatch, names))
+    found = (index.value(match[0]) for match in matches if match["number"] == number)
+    return {value for value in found if isinstance(value, float) and _LEAST <= value < 1}

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from jax_ema._errors import CheckpointError
 from jax_ema._optimizers import param_order
 from jax_ema._optimizers.optimizer_states import Optimizer
 from jax_ema._read import values
@@ -16,7 +17,6 @@ from jax_ema._weights.tensors import Shape, Tensor
 
 _Copies = tuple[Tensor, Tensor, Tensor]  # A weight, its average and its momentum.
 _SAME_CORRECTION = 0.01  # Relative, of Adam's step.
-_FIRST_MOMENTS = ("exp_avg", "momentum_buffer")
 _MOST_ALIKE = 1024  # Each is held against each other.
 # Chance gives n values a cosine of 1 / sqrt(n), and a large model has many pairs to try it on.
 _CLEAR_DEVIATIONS, _CLEAR_FACTOR = 6.0, 3.0
@@ -26,29 +26,28 @@ def list_frozen(
     run: Run, parameters: Mapping[str, Parameter], probe: Probe
 ) -> Iterator[Difference]:
     """The weights that tx trains, though PyTorch's optimizer lacks them or never updated them."""
-    has_state = any(parameter.slot for parameter in parameters.values())
-
-    def was_trained(name: str) -> bool:
-        parameter = parameters.get(name)
-        if parameter is None:
-            return False
-        group = parameter.group
-        keeps_state = group.kind != "SGD" or group.settings.get("momentum")
-        return bool(parameter.slot) or not (has_state and keeps_state)
-
-    frozen = [
-        name
-        for unit, slot in run.plan.slots()
-        for name in run.plan.norms.get(slot.name, (slot.name,))
-        if name in run.weights and not was_trained(name)
-        if any(probe.trains(leaf.key) for leaf in unit.leaves)
-    ]
+    untrained, frozen = run.weights.keys() - _list_trained(parameters), list[str]()
+    for unit, slot in run.plan.slots():
+        names = untrained.intersection(run.plan.norms.get(slot.name, (slot.name,)))
+        if names and any(probe.trains(leaf.key) for leaf in unit.leaves):
+            frozen += sorted(names)
     if frozen:
         yield Difference(
             "frozen",
             f"PyTorch did not train {show_names(list(dict.fromkeys(frozen)))}, and tx does; freeze "
             "such weights with wrt=, or with optax.partition and optax.set_to_zero",
         )
+
+
+def _list_trained(parameters: Mapping[str, Parameter]) -> list[str]:
+    """One without state never had a gradient, unless no step was taken or its group keeps none."""
+    if not any(parameter.slot for parameter in parameters.values()):
+        return list(parameters)
+    return [
+        name
+        for name, own in parameters.items()
+        if own.slot or (own.group.kind == "SGD" and not own.group.settings.get("momentum"))
+    ]
 
 
 def list_other_corrections(parameters: Mapping[str, Parameter]) -> Iterator[Difference]:
@@ -79,19 +78,29 @@ def require_own_moments(
     run: Run, found: list[Optimizer], parameters: Mapping[str, Parameter]
 ) -> None:
     """Holds an assumed order against the values: a weight leads its average along its momentum."""
-    if run.average is None or run.models or run.average.copies.derive:
-        return
-    averaged = run.average.names.averaged
-    groups: dict[Shape, dict[str, _Copies]] = collections.defaultdict(dict)
-    for name, tensor in run.stored.tensors.items():
-        slot = parameters[run.names[name]].slot if run.names[name] in parameters else {}
-        moment = next((slot[key] for key in _FIRST_MOMENTS if key in slot), None)
-        if moment and name in averaged:
-            groups[tensor.shape][name] = (tensor, averaged[name], moment)
-    for group in groups.values():
+    for group in _group_by_shape(run, parameters).values():
         if 1 < len(group) <= _MOST_ALIKE and (pair := _find_mix_up(group)):
             cause = f"the usual order would give {pair[0]} what looks like the state of {pair[1]}"
             raise param_order.ask_for_names(sum(len(o.slots) for o in found), cause)
+
+
+def _group_by_shape(
+    run: Run, parameters: Mapping[str, Parameter]
+) -> dict[Shape, dict[str, _Copies]]:
+    if run.average is None or run.models or run.average.copies.derive:
+        return {}
+    try:
+        averaged = run.average.names.averaged
+    except CheckpointError:  # It is raised again if tx wants the average.
+        return {}
+    groups: dict[Shape, dict[str, _Copies]] = collections.defaultdict(dict)
+    for name, average in averaged.items():
+        parameter = parameters.get(run.names.get(name, ""))
+        slot = parameter.slot if parameter else {}
+        momentum = slot.get("exp_avg") or slot.get("momentum_buffer")
+        if momentum and momentum.shape == average.shape:
+            groups[average.shape][name] = (run.stored.tensors[name], average, momentum)
+    return groups
 
 
 def _find_mix_up(group: Mapping[str, _Copies]) -> tuple[str, str] | None:

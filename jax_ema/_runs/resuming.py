@@ -33,7 +33,7 @@ from jax_ema._runs import (
 )
 from jax_ema._runs.changes import Difference
 from jax_ema._runs.moments import Crossing
-from jax_ema._runs.torch_run import Run
+from jax_ema._runs.torch_run import Parameter, Run
 from jax_ema._weights.tensors import Tensor
 
 _START_ANEW = "Pass optimizer=False to start a new one."
@@ -77,8 +77,8 @@ def resume(
         changed: What differs from the file on purpose: "learning_rate", "weight_decay", "betas",
             "eps", "momentum", "nesterov", "dampening", "alpha" or "maximize"; "decay" for the
             average's rule; "frozen" to train what PyTorch did not; "steps" to give parameters that
-            took fewer steps the others' bias correction; "optimizer" for a `tx` that cannot be
-            checked; or a key of the file's optimizer that is not understood.
+            took fewer steps the others' bias correction; "optimizer" for a `tx` of another rule, or
+            one that cannot be checked; or a key of the file's optimizer that is not understood.
 
     Returns:
         The model and its optimizer, ready for the next step.
@@ -96,17 +96,15 @@ def resume(
         holder = nnx.Optimizer(trained, tx, wrt=nnx.Param if wrt is None else wrt)
     state = tx.init(params) if holder is None else holder.opt_state
 
-    names = torch_run.flatten_names(param_names)
     found = _choose_optimizers(run, state, optimizer)
-    parameters = run.place_parameters(found, keys, names)
-    if not names and not all(one.names for one in found):
-        parameter_check.require_own_moments(run, found, parameters)
-    crossings = moments.pair_up(run, parameters, state, keys, _START_ANEW) if found else []
+    parameters = _place_parameters(run, found, keys, torch_run.flatten_names(param_names))
+    crossings = moments.pair_up(run, parameters, state, keys, _START_ANEW)
     make_probe = functools.partial(tx_probe.Probe, tx, params, keys, crossings)
     if step is None:
         is_needed = optimizer is not False and optax_counters.needs_step(state)
         step = _find_step(run, found, is_needed, make_probe, crossings)
-    step = None if step is None else decay.whole("step", step, 0)
+    else:
+        step = decay.whole("step", step, 0)
 
     probe = make_probe(step or 0)
     tx_check.require_kind(probe, crossings, _START_ANEW)
@@ -117,7 +115,7 @@ def resume(
         differences += parameter_check.list_other_corrections(parameters)
     _require_named(run, differences, changed, crossings)
 
-    new = _list_counters(state, step or 0, is_new_optimizer=optimizer is False)
+    new = _list_counters(state, probe.step, is_new_optimizer=optimizer is False)
     new |= dict(moments.import_moments(run, crossings)) | averages
     # The old leaves are all freed before a new one is read, so the state is never held twice.
     structure, targets = jax.tree.structure(state), _describe_replaced(state, new)
@@ -130,7 +128,7 @@ def resume(
     if holder is None:
         return trained, state
     holder.opt_state = nnx.data(state)
-    holder.step[...] += step or 0
+    holder.step[...] += probe.step
     return trained, holder
 
 
@@ -142,6 +140,15 @@ def _choose_optimizers(run: Run, state: Any, wanted: Any) -> list[Optimizer]:
     remedy = _CHOOSE_ONE if has_optimizer else _START_ANEW
     wanted = wanted or run.bookkeeping.optimizer
     return optimizer_states.choose(run.index, wanted, run.weights, remedy)
+
+
+def _place_parameters(
+    run: Run, found: list[Optimizer], keys: Mapping[Path, Path], names: list[str] | None
+) -> dict[str, Parameter]:
+    parameters = run.place_parameters(found, keys, names)
+    if not names and not all(optimizer.names for optimizer in found):
+        parameter_check.require_own_moments(run, found, parameters)
+    return parameters
 
 
 def _find_step(

@@ -21,7 +21,9 @@ _PACED = re.compile(
     r"|(batch_progress|scheduler_progress|.*optim_progress\.optimizer\.\w+)\.total\.\w+"
     r"|manual_optimization\.optim_step_progress\.total\.\w+)$"
 )
-_EPOCHS = re.compile(r"([^.]*\.)?(epoch|start_epoch)")
+_EPOCHS = re.compile(
+    r"([^.]*\.)?(((start|cur|current|last|next)_)?epoch|epochs_(done|run|trained|completed))"
+)
 _LIGHTNING_EPOCHS = re.compile(r"loops\.fit_loop\.epoch_progress\.(total|current)\.\w+")
 _IMAGES = re.compile(r"([^.]*\.)?cur_nimg")
 _SAME_RATE = 1e-4  # Relative. Optax works in float32.
@@ -88,9 +90,10 @@ class SchedulerAdvance:
                 self._copy_rates(optimizer)
 
     def _list_counters(self, pattern: re.Pattern[str]) -> Numbers:
-        """Less those among a script's arguments, which say where it began or will end."""
+        """Less the schedulers' own, and a script's arguments, which say where it began."""
+        apart = [*keywords.ARGUMENTS, *schedulers.locate(self.index)]
         names = filter(pattern.fullmatch, self.index.entries)
-        found = {k: self.index.value(k) for k in names if not is_within_any(k, keywords.ARGUMENTS)}
+        found = {name: self.index.value(name) for name in names if not is_within_any(name, apart)}
         return {name: value for name, value in found.items() if isinstance(value, int | float)}
 
     @functools.cached_property

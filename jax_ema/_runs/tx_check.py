@@ -17,6 +17,8 @@ from jax_ema._runs.moments import Crossing
 from jax_ema._runs.tx_probe import GRADIENT, Probe, Trial
 
 _DIFFERS = 0.01  # Relative. A float32 probe is good to about a thousandth.
+_NEGLIGIBLE = 1e-4  # Of a schedule's usual rate. Near its end, float32 makes it no finer than that.
+_LION_MARGIN = 0.05  # Relative. It allows for a momentum in bfloat16.
 _FORMS = {True: ", decoupled,", False: ", through the gradient,", None: ""}
 
 
@@ -89,6 +91,7 @@ class _Check:
     def list_differences(self) -> Iterator[Difference]:
         yield from self._compare_decays()
         yield from self._compare_sign()
+        yield from self._compare_lions_mixture()
         # Another rule for SGD's momentum would also pass for another rate.
         rules = list(self._compare_momentum_rule()) if self.crossing.kind == "SGD" else []
         yield from rules
@@ -100,6 +103,7 @@ class _Check:
             yield from self._compare_rate(wanted, rate)
         if rate:
             yield from self._compare_eps(rate)
+            yield from self._look_for_trust_ratio()
             yield from self._compare_weight_decay(wanted if math.isnan(rate) else rate)
 
     def _try(self, **values: float) -> Trial:
@@ -130,6 +134,26 @@ class _Check:
             text = "the file has maximize=True, and tx does not begin with optax.scale(-1)"
             yield Difference("maximize", text)
 
+    def _compare_lions_mixture(self) -> Iterator[Difference]:
+        """Its first beta is in no state. It decides which gradient just outweighs the momentum."""
+        betas = self.group.settings.get("betas")
+        if self.crossing.kind != "Lion" or not isinstance(betas, tuple) or not 0 < betas[0] < 1:
+            return
+        balance = GRADIENT * betas[0] / (1 - betas[0])
+        sign = 1 if self.group.settings.get("maximize") else -1
+        weak, strong = (
+            self._move(moment=GRADIENT, gradient=sign * balance * factor)
+            for factor in (1 - _LION_MARGIN, 1 + _LION_MARGIN)
+        )
+        if weak * strong > 0:
+            yield Difference("betas", f"the first beta is {betas[0]} in the file, and not in tx")
+
+    def _look_for_trust_ratio(self) -> Iterator[Difference]:
+        """LAMB and LARS keep the moments of Adam and SGD, and scale a step by the weight's size."""
+        parts = self._move(weight=1) + self._move(gradient=GRADIENT)
+        if self.crossing.kind != "Muon" and _differ(self._move(weight=1, gradient=GRADIENT), parts):
+            yield Difference("optimizer", "tx's step grows with the weight, as LAMB's does")
+
     def _compare_momentum_rule(self) -> Iterator[Difference]:
         settings, means = self.group.settings, self._list_means()
         if not means or not settings.get("momentum") or self.crossing.scale != 1:
@@ -152,13 +176,14 @@ class _Check:
         """A script that sets the rate itself saves the last step's, and a scheduler the next's."""
         if not _differ(wanted, rate):
             return
-        last = self.probe.measure_rate(self.crossing, self.group, max(self.probe.step - 1, 0))
-        if _differ(wanted, last):
+        steps = max(self.probe.step - 1, 0), self.probe.step // 2, 0
+        rates = [self.probe.measure_rate(self.crossing, self.group, step) for step in steps]
+        if _differ(wanted, rates[0]) and abs(wanted - rate) > _NEGLIGIBLE * max(rates):
             yield _state("learning_rate", "the learning rate", wanted, rate)
 
     def _compare_eps(self, rate: float) -> Iterator[Difference]:
         eps, crossing = self.group.settings.get("eps"), self.crossing
-        if not isinstance(eps, float) or not 1e-15 < eps < 1e-2:
+        if not isinstance(eps, float) or not 1e-18 < eps < 1e-2:
             return
         if crossing.kind in ("AMSGrad", "Muon"):
             return

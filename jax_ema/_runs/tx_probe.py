@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_ema._core import paths, placement
@@ -49,6 +50,11 @@ class _TinyState:
         self._counters, self._links = optax_counters.locate(state), list(states.find(state))
         averages = {(*at, states.AVERAGES) for at in self._links}
         self._averages = [path for path in self._leaves if paths.ancestor(path, averages)]
+        self.epsilons = {
+            path: float(jnp.finfo(leaf.dtype).eps)
+            for path, leaf in self._leaves.items()
+            if torch_run.is_inexact(leaf)
+        }
         self.accumulated = [path for path in self._leaves if "acc_grads" in path]
         self.mini_steps = [path for path in self._leaves if path[-1] == "mini_step"]
         self._is_divisor = {
@@ -123,8 +129,7 @@ class Probe:
 
     def keep(self, crossing: Crossing, moment: Moment, trial: Trial) -> float:
         """The moment's new value."""
-        path = next(iter(crossing.places[moment].values()))
-        return self._update(trial)[1].get(path, math.nan)
+        return self._update(trial)[1].get(_find_path(crossing, moment), math.nan)
 
     def trains(self, leaf: Path) -> bool:
         """Whether tx moves a leaf of the model, now or just after a warm-up's start at rate 0."""
@@ -145,7 +150,11 @@ class Probe:
                 continue
             name, index = moment.rate
             rate = self.keep(crossing, moment, Trial(self.step, moment=1))
-            if name in found and rate < 1:  # It is 1 if tx skips this step.
+            stored = _pick(found.get(name), index)
+            if stored is None or not rate < 1:  # It is 1 if tx skips this step.
+                continue
+            # A moment in bfloat16 shows its rate only to that precision.
+            if abs(rate - stored) > self._tiny.epsilons[_find_path(crossing, moment)] / 2:
                 pair = found[name]
                 found[name] = rate if index is None else (*pair[:index], rate, *pair[index + 1 :])
         return found
@@ -175,6 +184,16 @@ class Probe:
         trial = Trial(self.step, gradient=GRADIENT, divisor=0)
         mean, divisor = (abs(self.keep(crossing, moment, trial)) for moment in crossing.places)
         return divisor > mean / 2 if mean > 0 else None
+
+
+def _find_path(crossing: Crossing, moment: Moment) -> Path:
+    return next(iter(crossing.places[moment].values()))
+
+
+def _pick(setting: Any, index: int | None) -> float | None:
+    if index is not None:
+        setting = setting[index] if isinstance(setting, tuple) and index < len(setting) else None
+    return setting if isinstance(setting, int | float) else None
 
 
 def _unbox(params: Any) -> Any:

@@ -14,7 +14,8 @@ _PARAMETER = re.compile(r"(.*_)?(weight|bias)(?!_u$)(_\w*)?|original\d*")
 # The words for what models keep beside their parameters: masks, tables and schedules.
 _BUFFER = re.compile(
     r"(.*_)?(mask|masked_bias|freqs?|frequencies|cache|cached|cos|sin|mean|std|var|variance|betas"
-    r"|alphas|sigmas|cumprod|buffer|buf|pe|encodings?|grid|coords|window|filter|anchors|u)(_.*)?"
+    r"|alphas|sigmas|cumprod|buffer|buf|pe|encodings?|grid|coords|window|filter|anchors|u"
+    r"|table|ids|index|positions)(_.*)?"
 )
 
 

@@ -150,6 +150,11 @@ def test_constant_outputs_prove_nothing(bias):
     assert "cannot show" in str(result) and "hardly depends" in result.cause
 
 
+def test_one_zero_proves_nothing():
+    assert not pytorch.compare(nn.ReLU(), lambda x: 0 * x, -np.ones(1, "f4")).ok
+    assert pytorch.compare(nn.ReLU(), lambda x: x, np.ones(1, "f4")).ok
+
+
 def test_a_tolerance_that_swamps_the_outputs_proves_nothing():
     assert "smaller" in pytorch.compare(nn.Tanh(), lambda x: -x, X, tolerance=100).cause
     assert pytorch.compare(nn.Tanh(), jnp.tanh, X, tolerance=0.01).ok

@@ -184,11 +184,19 @@ def test_one_shard_opens_the_whole_model(cli, has_index):
         jax_ema.read(final)
 
 
-def test_a_damaged_registered_object_may_be_the_average(cli):
+@pytest.mark.parametrize(
+    ("source", "damaged"),
+    [("run", "custom_checkpoint_0.pkl"), ("run", "swa_model.pt"), ("run/a.ckpt", "a-EMA.ckpt")],
+)
+def test_a_damaged_file_may_be_the_average(cli, source, damaged):
     Path("run").mkdir()
     safetensors.torch.save_file(P, "run/model.safetensors")
-    Path("run/custom_checkpoint_0.pkl").write_bytes(b"PK\3\4 cut")
-    assert "--weights online" in cli("convert run out.pt", 1)
+    if source != "run":
+        torch.save({"state_dict": P}, source)
+    Path("run", damaged).write_bytes(b"PK\3\4 cut")
+    assert "--weights online" in cli(f"convert {source} out.pt", 1)
+    cli(f"convert {source} out.pt --weights online")
+    assert_equal(jax_ema.read("out.pt").online(), P)
 
 
 @pytest.mark.parametrize("name", ["checkpoint_best_ema.pth", "39_ema_0.999.pt"])

@@ -3,6 +3,7 @@
 import argparse
 import copy
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import optax
 import pytest
 import torch
 from flax import nnx
+from lion_pytorch import Lion
 from torch import nn, optim
 
 import jax_ema
@@ -110,6 +112,9 @@ def test_the_chain_that_inspect_prints_is_exact_and_accepted(cli, name):
         (functools.partial(ADAM, maximize=True), optax.adam(-3e-3), "maximize"),
         (ADAM, optax.adam(optax.cosine_decay_schedule(3e-3, 5)), "learning_rate"),
         (ADAM, optax.MultiSteps(optax.adam(1e-3), 3).gradient_transformation(), "learning_rate"),
+        (ADAM, optax.lamb(3e-3, eps=1e-8), "optimizer"),
+        (functools.partial(ADAM, eps=1e-15), optax.adam(3e-3), "eps"),
+        (Lion, optax.lion(1e-4, 0.8, weight_decay=0), "betas"),
     ],
 )
 def test_a_difference_is_refused_until_it_is_named(make, tx, name):
@@ -124,6 +129,36 @@ def test_accumulating_gradients_changes_no_setting(is_mean):
     Script().train(10).save()
     tx = optax.MultiSteps(optax.adam(3e-3), 4, is_mean).gradient_transformation()
     assert resume(tx)[1].opt_state[0].gradient_step[...] == 10
+
+
+@pytest.mark.parametrize(
+    ("make", "tx"),
+    [
+        (ADAM, optax.adam(3e-3, mu_dtype=jnp.bfloat16)),
+        (Lion, optax.lion(1e-4, mu_dtype=jnp.bfloat16, weight_decay=0)),
+        (SGD, optax.sgd(0.01, 0.9, accumulator_dtype=jnp.bfloat16)),
+    ],
+)
+def test_narrow_moments_change_no_setting(make, tx):
+    Script(make).train(2).save(step=2)
+    assert resume(tx)[1].step[...] == 2
+
+
+def test_the_rounding_at_a_schedules_end_changes_no_setting():
+    script, length = Script(SGD).train(1), 100_000
+    script.optimizer.param_groups[0]["lr"] = 0.005 * (1 + math.cos(math.pi * (1 - 20 / length)))
+    script.save(step=length - 20)
+    assert resume(optax.sgd(optax.cosine_decay_schedule(0.01, length), 0.9))[1].step[...] > 0
+
+
+@pytest.mark.parametrize("key", ["last_epoch", "epochs_done", "current_epoch"])
+def test_an_epoch_is_known_under_its_usual_keys(key):
+    Script().train(2).save(**{key: 3})
+    step(*(resumed := resume(optax.adam(3e-3))))
+    with pytest.raises(CheckpointError, match=rf"counters=\{{'{key}'"):
+        pytorch.export_run("back.pt", *resumed, like="run.pt")
+    pytorch.export_run("back.pt", *resumed, like="run.pt", counters={key: 4})
+    assert torch.load("back.pt")[key] == 4
 
 
 def test_muons_rate_is_compared():
