@@ -107,7 +107,8 @@ class Candidate:
         return folds.fold_as_in(other.bare, self.bare)
 
     def has_all_names(self, other: "Candidate") -> bool:
-        return other.skeletons <= self.skeletons.union(self.bare_as_in(other))
+        lacking = other.skeletons - self.skeletons
+        return not lacking or lacking <= self.bare_as_in(other).keys()
 
     @functools.cached_property
     def full_names(self) -> frozenset[str]:
@@ -135,6 +136,7 @@ class Candidate:
         problems = [
             f"{name}: {cause}"
             for name, value in self.entries.items()
+            if "flat_param" in name or not isinstance(value, Tensor)
             if (cause := _explain_unreadable(name, value))
         ]
         if problems or not self.tensors:
@@ -182,7 +184,7 @@ def is_weight(entry: object) -> bool:
 def _explain_unreadable(name: str, value: object) -> str | None:
     """Why an entry that stands for a weight cannot be given. A module's extra state is none."""
     if isinstance(value, Tensor):
-        is_flat = "flat_param" in name and last(name) in _FLAT_PARAMETERS
+        is_flat = last(name) in _FLAT_PARAMETERS
         return "FSDP flattened these weights; save its full state dict" if is_flat else None
     if isinstance(value, Opaque) and "_extra_state" not in name:
         is_suspect = value.may_be_weights or order.sounds_like_parameter(name)

@@ -28,7 +28,9 @@ def choose(average: Average, tensors: Tensors, buffers: Buffers) -> Tensors:
 
 def _list_layers(tensors: Tensors) -> list[str]:
     """Each layer that has statistics, by the name of its variance."""
-    return [k for k in tensors if last(k) in _MEANS and _list_statistics(k)[1] in tensors]
+    ends = tuple(_MEANS)
+    variances = [name for name in tensors if name.endswith(ends) and last(name) in _MEANS]
+    return [name for name in variances if _list_statistics(name)[1] in tensors]
 
 
 def _list_statistics(variance: str) -> tuple[str, str, str]:

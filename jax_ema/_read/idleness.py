@@ -39,8 +39,7 @@ def _covers_no_weight(average: Average) -> bool:
         return all(value is None for value in stored.entries.values())
     if trained is None or average.copies.is_exchanged or len(stored.tensors) < len(stored.entries):
         return False
-    ours, theirs = (order.possible_parameters(copy.tensors) for copy in (stored, trained))
-    return bool(theirs) and not ours
+    return not order.has_parameters(stored.tensors) and order.has_parameters(trained.tensors)
 
 
 def list_left_behind(average: Average) -> list[str]:

@@ -74,7 +74,8 @@ class NamedCopies:
         fragments.require_none(named)
         return named
 
-    def require_fit(self, partial: Tensors, full: Tensors) -> None:
+    def require_fit(self, partial: Tensors, full: Tensors) -> Tensors:
+        """Returns `full`, with spectral norm folded in where `partial` has it so."""
         fragments.require_none(partial, full)
         full = folds.fold_as_in(partial, full)
         has_strays = not partial.keys() <= full.keys()
@@ -85,6 +86,7 @@ class NamedCopies:
                 "model's own names, or read the average alone with "
                 f"layout={{'ema': {str(self.copies.average)!r}}} (--ema-at)."
             )
+        return full
 
     def _name_partial(self, candidate: Candidate, full: Tensors) -> Tensors:
         """The copy that may be partial, under the names of the full one."""
@@ -116,8 +118,7 @@ class NamedCopies:
 
     def _complete(self, partial: Tensors, full: Tensors) -> Tensors:
         """A name that `partial` lacks takes its twin's tensor if it is tied, and else `full`'s."""
-        self.require_fit(partial, full)
-        full = folds.fold_as_in(partial, full)
+        full = self.require_fit(partial, full)
         lacking = {name: tensor for name, tensor in full.items() if name not in partial}
         twins = ties.find_twins(lacking, {name: full[name] for name in partial}) if lacking else {}
         return {name: partial.get(twins.get(name, name), t) for name, t in full.items()}

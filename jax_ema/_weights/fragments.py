@@ -22,8 +22,9 @@ def refuse(lines: Iterable[str]) -> CheckpointError:
 
 def list_flat_weights(tensors: Mapping[str, Tensor]) -> list[str]:
     """The layers' weights, if not one of them has two axes."""
-    weights = [name for name in tensors if name.endswith(".weight")]
-    return weights if all(len(tensors[name].shape) == 1 for name in weights) else []
+    if any(len(t.shape) != 1 and name.endswith(".weight") for name, t in tensors.items()):
+        return []
+    return [name for name in tensors if name.endswith(".weight")]
 
 
 def _list_fragments(tensors: Mapping[str, Tensor], whole: Mapping[str, Tensor]) -> list[str]:

@@ -40,9 +40,17 @@ def possible_parameters(tensors: Mapping[str, Tensor]) -> list[str]:
     """The names that `named_parameters()` may list: no integers, statistics or second ties."""
     first: dict[object, str] = {}
     for name, tensor in tensors.items():
-        if dtypes.is_inexact(tensor.dtype) and not is_statistic(name):
+        if _may_be_parameter(name, tensor):
             first.setdefault(tensor.identity, name)
     return list(first.values())
+
+
+def has_parameters(tensors: Mapping[str, Tensor]) -> bool:
+    return any(itertools.starmap(_may_be_parameter, tensors.items()))
+
+
+def _may_be_parameter(name: str, tensor: Tensor) -> bool:
+    return dtypes.is_inexact(tensor.dtype) and not is_statistic(name)
 
 
 def judge(tensors: Mapping[str, Tensor | None]) -> bool | None:
