@@ -39,13 +39,17 @@ class Reading:
     ] = None
     unreplicate: Annotated[bool, _flag("Whether to drop pmap's device axis, as by default.")] = True
 
+    @functools.cached_property
+    def _names(self) -> Weights | list[str] | None:
+        return read_names(self.like) if self.like else None
+
     def list_arguments(self) -> dict[str, Any]:
         """For `read` and `posthoc.read`."""
         locations = {"ema": self.ema_at, "online": self.online_at}
         return {
             "step": self.step,
             "at": self.at,
-            "like": read_names(self.like) if self.like else None,
+            "like": self._names,
             "layout": {role: at for role, at in locations.items() if at} or None,
             "decay": self.stored_decay,
             "exchanged": self.exchanged,

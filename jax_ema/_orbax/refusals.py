@@ -133,10 +133,9 @@ def _require_links_were_last(stored: Stored, like: Any, plan: Plan) -> None:
     for at in plan.match.links:
         old = plan.read.get((*at, "count"), (*at, "count"))[:-1]
         if old != at and stored.is_misplaced(old) and taking.find_culprit(like, at) is None:
-            raise CheckpointError(
-                f"The link in {stored.path} was not the last thing that changed the updates, so it "
-                "averaged weights that the model never had. To start its average again, pass "
-                f"ignore={paths.show(old)!r} and init_ema_from= the path of the trained weights."
+            raise stored.explain_misplaced(
+                f"To start its average again, pass ignore={paths.show(old)!r} and init_ema_from= "
+                "the path of the trained weights."
             )
 
 

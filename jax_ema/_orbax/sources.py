@@ -33,10 +33,8 @@ def list_all(
     if ours:
         raise CheckpointError("ema_into= is for a `like` without jax_ema.ema. Omit one of the two.")
     if misplaced := next(filter(stored.is_misplaced, kept), None):
-        raise CheckpointError(
-            f"The link in {stored.path} was not the last thing that changed the updates, so it "
-            "averaged weights that the model never had. To take its average all the same, use "
-            f"load_ema(at={paths.show(misplaced)!r})."
+        raise stored.explain_misplaced(
+            f"To take its average all the same, use load_ema(at={paths.show(misplaced)!r})."
         )
     return _add_homes(stored, source, wanted, kept, changes.ema_into)
 

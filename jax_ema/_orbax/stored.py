@@ -88,6 +88,12 @@ class Stored:
         is_marked = isinstance(marks, dict) and ".".join(link) in marks
         return is_marked or taking.find_culprit(self.tree, link) is not None
 
+    def explain_misplaced(self, remedy: str) -> CheckpointError:
+        return CheckpointError(
+            f"The link in {self.path} was not the last thing that changed the updates, so it "
+            f"averaged weights that the model never had. {remedy}"
+        )
+
     def read_other(self, name: str) -> Any:
         """An item that is no pytree, such as JSON."""
         with self._opening() as root:

@@ -72,8 +72,7 @@ def hanging(shapes: Mapping[str, Shape]) -> list[str]:
     groups = collections.defaultdict(list)
     for name, shape in shapes.items():
         groups[shape].append(name)
-    pairs = (pair for names in groups.values() for pair in itertools.pairwise(names))
-    doubtful = {name for pair in pairs if not _is_usual_order(*pair) for name in pair}
+    doubtful = {name for names in groups.values() for name in list_unsettled(names)}
     return [name for name in shapes if name in doubtful]
 
 

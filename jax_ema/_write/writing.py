@@ -155,10 +155,11 @@ def _write_folder(job: pretrained.Job, layout: str, overwrite: bool) -> None:
         old_models = [old for path in models for old in file_plans.existing(path)]
         return old_models + [path for path in files if path.exists()]
 
-    if not overwrite and _list_old_variants(models, set(files)):
+    old = _list_old_variants(models, set(files))
+    if old and not overwrite:
         raise refuse_to_replace(job.folder)
     replace_files(job.folder, files, list_stale, overwrite)
-    if old := _list_old_variants(models, set(files)):
+    if old:
         warn(
             "The folder still has older weights in other formats. Delete them before you publish "
             f"it.{listing('files', old)}"
