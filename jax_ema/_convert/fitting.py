@@ -42,15 +42,11 @@ def fit(
     mismatch = Mismatch.of(plan, torch)
     if mismatch.missing or mismatch.reshaped or (mismatch.unused and not is_export):
         raise _explain(mismatch, plan, given, is_lora)
-    if is_export and not (is_lora and _lacks_base(plan)):
+    is_adapter_alone = is_lora and not _has_base_weights(plan.shapes)
+    if is_export and not is_adapter_alone:
         _require_parameters(plan, torch, weights)
     warn_of_idle_rules(plan)
     return plan, torch
-
-
-def _lacks_base(plan: Plan) -> bool:
-    """Whether the model has an adapter's factors without the weights that they change."""
-    return not _has_base_weights(plan.shapes)
 
 
 def _require_parameters(plan: Plan, torch: Mapping[str, Tensor], weights: Weights) -> None:

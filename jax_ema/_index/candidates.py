@@ -133,12 +133,7 @@ class Candidate:
 
     def require_whole(self) -> Tensors:
         """The tensors under their stored spelling. Raises if some weights cannot be read."""
-        problems = [
-            f"{name}: {cause}"
-            for name, value in self.entries.items()
-            if "flat_param" in name or not isinstance(value, Tensor)
-            if (cause := _explain_unreadable(name, value))
-        ]
+        problems = self._list_unreadable()
         if problems or not self.tensors:
             raise CheckpointError(
                 f"it has weights at {self} that cannot be read. Save them as whole, dense, "
@@ -152,6 +147,14 @@ class Candidate:
                 f"{self.index.path}: state that is no tensor is left out.{listing('names', extra)}"
             )
         return self._spell_tensors() if self.index.whole.spellings else self.tensors
+
+    def _list_unreadable(self) -> list[str]:
+        return [
+            f"{name}: {cause}"
+            for name, value in self.entries.items()
+            if "flat_param" in name or not isinstance(value, Tensor)  # Most need no closer look.
+            if (cause := _explain_unreadable(name, value))
+        ]
 
     def _find_whole_shapes(self) -> Tensors:
         """For its first few flat weights, a matrix of the same name elsewhere in the checkpoint."""

@@ -1,6 +1,7 @@
 """Part of the decision: which of several averages is meant where no name is given."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from jax_ema._index import keywords
 from jax_ema._index.locations import is_within, join, last
@@ -9,15 +10,29 @@ from jax_ema._read.decision import Average
 from jax_ema._weights import order
 
 
+class _Place(NamedTuple):
+    """A whole training state's step, or -1; and whether its key lets it be the present one."""
+
+    step: int
+    may_be_present: bool
+
+
 def choose(found: list[Average]) -> Average | None:
     """The strongest, unless its source has several. Another model's idle one is a rival too."""
     live = [average for average in found if not average.idle]
-    averages = [a for a in found if not a.idle or not any(_share_model(a, b) for b in live)]
-    ranked = sorted(averages, key=lambda a: (not a.is_sure, bool(a.idle), _yields_to_ema(a, live)))
-    strongest = [average for average in ranked if average.source == ranked[0].source]
-    sure = [average for average in strongest if average.is_sure] or strongest
-    chosen = _choose_latest(sure) if len(sure) > 1 else next(iter(sure), None)
+    contenders = [a for a in found if not a.idle or not any(_share_model(a, b) for b in live)]
+    if not contenders:
+        return None
+    strongest = _keep_strongest(contenders, live)
+    chosen = _choose_latest(strongest) if len(strongest) > 1 else strongest[0]
     return chosen if chosen in live else None
+
+
+def _keep_strongest(averages: list[Average], live: list[Average]) -> list[Average]:
+    """Those from the best one's source, and of these the sure ones if there are any."""
+    ranked = sorted(averages, key=lambda a: (not a.is_sure, bool(a.idle), _yields_to_ema(a, live)))
+    same_source = [average for average in ranked if average.source == ranked[0].source]
+    return [average for average in same_source if average.is_sure] or same_source
 
 
 def _share_model(a: Average, b: Average) -> bool:
@@ -37,7 +52,7 @@ def _choose_latest(averages: list[Average]) -> Average | None:
     keys = [average.claim.key.split(".") for average in averages]
     states = [join(*key[: order.shared_start(*keys) + 1]) for key in keys]
     places = {a: _place_in_run(a, state) for a, state in zip(averages, states, strict=True)}
-    if len(set(states)) < len(states) or any(step < 0 for step, _ in places.values()):
+    if len(set(states)) < len(states) or any(place.step < 0 for place in places.values()):
         return None
     latest = max(averages, key=places.__getitem__)
 
@@ -45,13 +60,12 @@ def _choose_latest(averages: list[Average]) -> Average | None:
         ours, theirs = latest.copies.average, other.copies.average
         if places[other] == places[latest] or ours.skeletons != theirs.skeletons:
             return False
-        return not places[other][1] or values.are_near(ours.bare, theirs.bare)
+        return not places[other].may_be_present or values.are_near(ours.bare, theirs.bare)
 
     return latest if all(is_earlier(other) for other in averages if other is not latest) else None
 
 
-def _place_in_run(average: Average, state: str) -> tuple[int, bool]:
-    """The step of a whole training state, or -1; and whether its key lets it be the present one."""
+def _place_in_run(average: Average, state: str) -> _Place:
     model = average.copies.trained
     step = model.index.count(state, "step") if model and is_within(model.location, state) else None
-    return -1 if step is None else step, not keywords.says_other(state)
+    return _Place(-1 if step is None else step, not keywords.says_other(state))

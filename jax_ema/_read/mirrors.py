@@ -25,9 +25,8 @@ def find(candidate: Candidate) -> list[Candidate]:
         if _is_own(root, candidate) or is_within_any(root, states):
             continue
         mirror = _take_model_at(root, candidate, states)
-        if mirror and _count_shared(shapes, mirror.bare_as_in(candidate)) > MIRROR_SHARE * len(
-            shapes
-        ):
+        shared = _count_shared(shapes, mirror.bare_as_in(candidate)) if mirror else 0
+        if mirror and shared > MIRROR_SHARE * len(shapes):
             found.append(mirror)
     return found
 

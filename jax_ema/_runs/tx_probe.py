@@ -38,14 +38,28 @@ class _Accumulation(NamedTuple):
     is_mean: bool = False
 
 
+def _init_tiny(tx: Any, params: Any) -> Any:
+    tiny, everywhere = _fill(params, 0), placement.replicated(jax.tree.leaves(params))
+    if isinstance(everywhere, jax.NamedSharding):  # For `shard_over`.
+        tiny = jax.device_put(tiny, everywhere)
+    return jax.device_get(tx.init(tiny))
+
+
+def _mark_divisors(crossings: list[Crossing]) -> dict[Path, bool]:
+    """For each moment's leaf in the state, whether the update is divided by it."""
+    return {
+        path: moment.is_divisor
+        for crossing in crossings
+        for moment, places in crossing.places.items()
+        for path in places.values()
+    }
+
+
 class _TinyState:
     """tx's state for the tiny parameters. It is made once, and then filled for each trial."""
 
     def __init__(self, tx: Any, params: Any, crossings: list[Crossing]) -> None:
-        tiny, everywhere = _fill(params, 0), placement.replicated(jax.tree.leaves(params))
-        if isinstance(everywhere, jax.NamedSharding):  # For `shard_over`.
-            tiny = jax.device_put(tiny, everywhere)
-        state = jax.device_get(tx.init(tiny))
+        state = _init_tiny(tx, params)
         self._leaves, self._structure = paths.named(state), jax.tree.structure(state)
         self._counters, self._links = optax_counters.locate(state), list(states.find(state))
         averages = {(*at, states.AVERAGES) for at in self._links}
@@ -57,12 +71,7 @@ class _TinyState:
         }
         self.accumulated = [path for path in self._leaves if "acc_grads" in path]
         self.mini_steps = [path for path in self._leaves if path[-1] == "mini_step"]
-        self._is_divisor = {
-            path: moment.is_divisor
-            for crossing in crossings
-            for moment, places in crossing.places.items()
-            for path in places.values()
-        }
+        self._is_divisor = _mark_divisors(crossings)
 
     def make(self, trial: Trial, accumulation: _Accumulation) -> Any:
         values: dict[Path, float] = dict.fromkeys(self._counters, trial.step)
