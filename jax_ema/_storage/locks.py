@@ -1,6 +1,8 @@
 """One writer at a time for each path. A writer that dies does not block the next."""
 
 import contextlib
+import errno
+import os
 import threading
 import time
 import uuid
@@ -13,6 +15,7 @@ from jax_ema._storage import addresses, files
 
 _HEARTBEAT_SECONDS = 2.0
 _SILENT_BEATS = 8  # After so many, a lease's holder counts as dead.
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # As Lustre, NFS and FUSE may say.
 
 
 @contextlib.contextmanager
@@ -39,52 +42,76 @@ def _lock(path: Path, file: Path) -> Iterator[None]:
     import filelock
 
     file.parent.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(file, timeout=0, thread_local=False)
-    for _ in range(2):  # Without flock, the first try may only clear a dead writer's file.
-        with contextlib.suppress(filelock.Timeout):
+    # Some versions' own fallback deletes the file of the writer that holds it.
+    lock = filelock.FileLock(file, timeout=0, thread_local=False, fallback_to_soft=False)
+    with contextlib.ExitStack() as stack:
+        try:
             lock.acquire()
-            break
-    else:
-        raise _busy(path, file)
-    try:
+        except filelock.Timeout:
+            raise _busy(path, file) from None
+        except OSError as error:
+            if error.errno not in _NO_FLOCK:
+                raise
+            files.remove(file)
+            stack.enter_context(_lease(path, file.with_suffix(".lease")))
+        else:
+            stack.callback(lock.release)
+            stack.enter_context(_removing(file))
         yield
-    finally:
-        with contextlib.suppress(OSError):
-            file.unlink()
-        lock.release()
 
 
 @contextlib.contextmanager
-def _lease(path: Path, file: Any) -> Iterator[None]:
-    """A bucket has no locks. The holder creates an object, and keeps changing it while it lives."""
-    fs, done = file.fs, threading.Event()
+def _removing(file: Path) -> Iterator[None]:
+    """A forked child inherits its parent's locks, and must leave them when it ends."""
+    holder = os.getpid()
+    try:
+        yield
+    finally:
+        if os.getpid() == holder:
+            with contextlib.suppress(Exception):  # The next writer takes over a file that stays.
+                files.remove(file)
 
-    def beat(mode: str = "overwrite") -> None:
-        fs.pipe_file(file.path, uuid.uuid4().bytes, mode=mode)
+
+@contextlib.contextmanager
+def _lease(path: Path, file: Path) -> Iterator[None]:
+    """For a store without locks, such as a bucket. The holder keeps changing a file."""
+    done = threading.Event()
 
     def keep_alive() -> None:
         while not done.wait(_HEARTBEAT_SECONDS):
             with contextlib.suppress(OSError):
-                beat()
+                _beat(file, is_first=False)
 
     addresses.forget(file)
     if file.exists():
         with contextlib.suppress(FileNotFoundError):
-            last = fs.cat_file(file.path)
+            last = _listen(file)
             for _ in range(_SILENT_BEATS):
                 time.sleep(_HEARTBEAT_SECONDS)
-                if fs.cat_file(file.path) != last:
+                if _listen(file) != last:
                     raise _busy(path, file)
             files.remove(file)
     try:
-        beat("create")
+        _beat(file, is_first=True)
     except FileExistsError:
         raise _busy(path, file) from None
     (heart := threading.Thread(target=keep_alive, daemon=True)).start()
-    try:
-        yield
-    finally:
-        done.set()
-        heart.join()
-        with contextlib.suppress(Exception):
-            files.remove(file)
+    with _removing(file):
+        try:
+            yield
+        finally:
+            done.set()
+            heart.join()
+
+
+def _beat(file: Any, is_first: bool) -> None:
+    if addresses.is_remote(file):
+        file.fs.pipe_file(file.path, uuid.uuid4().bytes, mode="create" if is_first else "overwrite")
+    else:
+        with file.open("xb" if is_first else "wb") as stream:
+            stream.write(uuid.uuid4().bytes)
+
+
+def _listen(file: Any) -> bytes:
+    beat: bytes = file.fs.cat_file(file.path) if addresses.is_remote(file) else file.read_bytes()
+    return beat

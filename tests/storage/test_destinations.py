@@ -3,7 +3,6 @@
 import errno
 import fcntl
 import os
-import re
 from pathlib import Path
 
 import jax
@@ -16,6 +15,7 @@ from support import assert_same
 import jax_ema
 from jax_ema import CheckpointError, checkpoint, pytorch
 from jax_ema._formats import safetensors_format
+from jax_ema._storage import locks
 
 
 @pytest.fixture(autouse=True)
@@ -136,23 +136,22 @@ def test_a_folder_is_filled_without_a_touch_to_its_parent():
     assert sorted(os.listdir("mount/output")) == ["config.json", "model.safetensors"]
 
 
-@pytest.mark.filterwarnings("ignore:flock")
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
 @pytest.mark.parametrize("path", ["m.safetensors", "orbax"])
-def test_a_file_system_without_flock(monkeypatch, path):
+def test_a_file_system_without_flock(monkeypatch, path, code):
     def flock(*args):
-        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+        raise OSError(code, os.strerror(code))
 
     monkeypatch.setattr(fcntl, "flock", flock)
+    monkeypatch.setattr(locks, "_HEARTBEAT_SECONDS", 0.05)
     for value in (1, 2):
         jax_ema.write(path, filled(value), overwrite=True)
+    with locks.hold(Path(path).absolute()), pytest.raises(CheckpointError, match="Another process"):
+        jax_ema.write(path, filled(3), overwrite=True)
     assert value_at(path) == 2 and os.listdir() == [path]
 
-    Path(f".{path}.lock").touch()  # Some versions of filelock clear such a file, and some do not.
-    try:
-        jax_ema.write(path, filled(3), overwrite=True)
-    except CheckpointError as error:
-        os.remove(re.search(r"delete (.*)\.$", str(error))[1])
-        jax_ema.write(path, filled(3), overwrite=True)
+    Path(f".{path}.lease").write_text("of a writer that died on another machine")
+    jax_ema.write(path, filled(3), overwrite=True)
     assert value_at(path) == 3 and os.listdir() == [path]
 
 
