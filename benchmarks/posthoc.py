@@ -218,14 +218,36 @@ def write_snapshots(folder: Path, counts: np.ndarray, size: int) -> float:
     return float(np.median(seconds))
 
 
+def write_walk(folder: Path, counts: np.ndarray) -> None:
+    """Snapshots of weights that take a random stride just after each snapshot."""
+    decays, random = posthoc.profiles(), np.random.default_rng(0)
+    average = jax_ema.averager(decays)
+    update, weights = jax.jit(average.update), np.zeros(64)
+    state = average.init({"w": np.float32(weights)})
+    gammas = dict(zip(decays, map(gamma, STORED), strict=True))
+    with posthoc.Snapshots(folder, decays) as snapshots:
+        for before, count in zip([0, *counts], counts, strict=False):
+            weights = weights + random.normal(size=64)
+            kept = {name: (before / (count - 1)) ** (g + 1) for name, g in gammas.items()}
+            old = {name: np.float64(state.weight_ema[name]["w"]) for name in decays}
+            new = {n: {"w": np.float32(weights + kept[n] * (old[n] - weights))} for n in decays}
+            state = state._replace(count=jnp.int32(count - 1), weight_ema=new)
+            snapshots.save(state := update({"w": np.float32(weights)}, state))
+
+
 def solve(folder: Path) -> None:
-    write_snapshots(folder, np.linspace(0, 10**7, 513).astype(int)[1:], 16)
-    rows = []
-    for target in (schedules.power(sigma_rel=0.15), 0.99999):
-        began = time.perf_counter()
-        fit = posthoc.fit(folder, target)
-        rows.append((repr(target), time.perf_counter() - began, fit.error))
-    table(["512 snapshots of 10M steps", "Seconds to open and solve", "Fit error"], rows)
+    scripts, errors, target = {}, {}, "schedules.power(sigma_rel=0.15)"
+    for number in (1_000, 10_000):
+        run, counts = folder / str(number), np.linspace(0, 10**7, number + 1).astype(int)[1:]
+        write_walk(run, counts)
+        scripts[f"{number:,}"] = (
+            f"from jax_ema import posthoc, schedules; posthoc.fit('{run}', {target})"
+        )
+        errors[f"{number:,}"] = posthoc.fit(run, schedules.power(sigma_rel=0.15)).error
+    results = processes(scripts, 1)
+    seconds, peak = results["1,000"]
+    rows = [(n, s, s / seconds, round(m), m / peak, errors[n]) for n, (s, m) in results.items()]
+    table(["Snapshots of 10M steps", "Seconds", "Ratio", "Peak MiB", "Ratio", "Fit error"], rows)
 
 
 def memory(folder: Path) -> None:

@@ -233,7 +233,10 @@ def posthoc(
     stored_sigma_rel: Annotated[
         list[float] | None, typer.Option(help="For ema-pytorch: once for each stored average.")
     ] = None,
-    update_every: Annotated[int | None, typer.Option(min=1, help="For ema-pytorch.")] = None,
+    update_every: Annotated[int | None, typer.Option(min=1, help="For PostHocEMA.")] = None,
+    update_after_step: Annotated[
+        int | None, typer.Option(min=0, help="For pytorch-posthoc-ema.")
+    ] = None,
     batch_size: Annotated[int | None, typer.Option(min=1, help="For EDM2 with --decay.")] = None,
     dtype: Dtype = None,
     force: Force = False,
@@ -263,6 +266,7 @@ def posthoc(
         folder,
         sigma_rels=stored_sigma_rel or None,
         update_every=update_every,
+        update_after_step=update_after_step,
         batch_size=batch_size,
         steps=inputs.parse_steps(stored_step) if stored_step else None,
         check_values=check_values,

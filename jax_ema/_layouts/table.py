@@ -61,6 +61,7 @@ LAYOUTS = {
         build=builders.ema_pytorch,
         needs_count=True,
     ),
+    "pytorch-posthoc-ema": Layout(torch_finders.posthoc_ema),
     "torchvision": Layout(
         torch_finders.torchvision, is_unset_at_zero=True, preset="averaged_model", counts="strides"
     ),

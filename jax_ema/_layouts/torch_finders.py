@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
+
 from jax_ema._errors import CheckpointError
 from jax_ema._index import holders, keywords, siblings
 from jax_ema._index.candidates import Candidate
@@ -12,6 +14,7 @@ from jax_ema._index.claims import Aside, Bookkeeping, Claim, Copies, Finding, Gr
 from jax_ema._index.index import Index
 from jax_ema._index.locations import join, last, parent
 from jax_ema._optimizers import optimizer_states
+from jax_ema._weights import dtypes
 from jax_ema._weights.tensors import Tensor
 
 ClaimFinder = Callable[[Index], list[Claim]]
@@ -89,6 +92,21 @@ def _read_ema_pytorch(index: Index, key: str) -> Claim | None:
     return Claim(Copies(average, trained), key, Bookkeeping(count))
 
 
+def _read_posthoc_ema(index: Index, key: str) -> Claim | None:
+    """pytorch-posthoc-ema keeps its two scalars among the weights, and may cast them with those."""
+    scalars = ("initted", "step")
+    initted, step = (index.entries.get(join(key, name)) for name in scalars)
+    if not (isinstance(initted, Tensor) and isinstance(step, Tensor) and initted.size == 1):
+        return None
+    average = Candidate(index, key, scalars)
+    if Candidate.first_of(index, join(key, "ema_model")) or not average.tensors:
+        return None
+    count = index.count(key, "step")
+    if count and dtypes.is_float(step.dtype) and count * ml_dtypes.finfo(step.dtype).eps >= 2:
+        count = None
+    return Claim(Copies(average), key, Bookkeeping(count))
+
+
 def _read_averaged_model(index: Index, key: str) -> Claim | None:
     average = Candidate.first_of(index, join(key, "module"))
     if average is None:
@@ -140,6 +158,7 @@ def _read_lit_ema(index: Index, key: str) -> Claim | None:
 
 
 ema_pytorch = _anywhere("initted", _read_ema_pytorch)
+posthoc_ema = _anywhere("initted", _read_posthoc_ema)
 averaged_model = _anywhere("n_averaged", _read_averaged_model)
 diffusers = _anywhere("shadow_params", _read_diffusers)
 torch_ema = _anywhere("shadow_params", _read_torch_ema)

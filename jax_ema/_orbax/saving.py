@@ -1,7 +1,9 @@
 """Saves with Orbax so that a failure never costs the checkpoint that was there."""
 
 import collections
+import concurrent.futures
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -16,7 +18,7 @@ from jax_ema._core import paths, placement
 from jax_ema._errors import CheckpointError, listing
 from jax_ema._formats.orbax import plain_paths, swapping
 from jax_ema._orbax import streaming
-from jax_ema._storage import addresses, locks
+from jax_ema._storage import addresses, files, locks
 from jax_ema._weights.tensors import Tensor
 
 _UNCHANGED = "what was there is unchanged"
@@ -37,10 +39,12 @@ def begin_save(
     *,
     overwrite: bool,
     metadata: dict[str, Any] | None = None,
+    before_swap: Callable[[], None] = lambda: None,
 ) -> Callable[[], None]:
-    """Starts a save in the background, and returns the function that waits for it and commits it.
+    """Starts a save that commits itself in the background. Returns the function that waits for it.
 
-    The arrays may be donated once this returns. Every process of a distributed run calls both.
+    The arrays may be donated once this returns. Every process of a distributed run calls both. The
+    first also runs `before_swap`, when the new checkpoint is whole and has yet to move into place.
     """
     path, (tree, _) = addresses.absolute(address), paths.split_nnx(tree)
     require_reachable(path)
@@ -49,8 +53,9 @@ def begin_save(
     tree = jax.tree.map(lambda leaf: _array_if_numpy_scalar(placement.read_ref(leaf)), tree)
     if jax.process_count() > 1:
         tree = jax.tree.map(_host_copy_if_local, tree)
+    is_first = jax.process_index() == 0
 
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack, explain_errors(path, _UNCHANGED):
 
         def prepare() -> int:
             stack.enter_context(locks.hold(path))
@@ -59,27 +64,57 @@ def begin_save(
             return swapping.new_token()
 
         # Orbax's own overwrite deletes first. So write beside the old checkpoint, then swap.
-        with _explain_errors(path, _UNCHANGED):
-            draft = swapping.name_draft(path, _once(path, prepare))
+        draft, home = swapping.name_draft(path, once(path, prepare)), path.parent
+        if jax.process_count() == 1:
+            home = stack.enter_context(plain_paths.reach(home))
+        with _discarding_on_error(draft, path, is_first):
             is_lazy = any(isinstance(leaf, Tensor) for leaf in jax.tree.leaves(tree))
             save = streaming.save if is_lazy else ocp.save_async
-            home = draft.parent
-            if jax.process_count() == 1:
-                home = stack.enter_context(plain_paths.reach(home))
             custom = metadata and {"jax_ema": metadata}
-            pending = save(str(home / draft.name), tree, custom_metadata=custom)
+            writing = save(str(home / draft.name), tree, custom_metadata=custom)
         held = stack.pop_all()
 
-    def finish() -> None:
+    def commit() -> None:
+        """Training has the devices by now, so this must not use them to talk to other processes."""
         with held:
-            with _explain_errors(path, _UNCHANGED):
-                if pending is not None:
-                    pending.result()
-                _once(path, lambda: swapping.require_readable(draft))
-            with _explain_errors(path, "the old or the new checkpoint is whole there"):
-                _once(path, lambda: swapping.swap(draft, path))
+            with explain_errors(path, _UNCHANGED), _discarding_on_error(draft, path, is_first):
+                if writing is not None:
+                    writing.result()
+                if not is_first:
+                    return
+                swapping.require_readable(draft)
+                if not overwrite:  # A writer that takes no lock may have come since.
+                    swapping.require_replaceable(path, overwrite)
+            with explain_errors(path, "the old or the new checkpoint is whole there"):
+                before_swap()
+                swapping.swap(draft, path)
 
-    return finish
+    worker = concurrent.futures.ThreadPoolExecutor(1, "jax_ema")
+    committed = worker.submit(commit)
+    worker.shutdown(wait=False)
+    return functools.partial(_wait, path, committed)
+
+
+def _wait(path: Path, committed: concurrent.futures.Future[None]) -> None:
+    try:
+        concurrent.futures.wait([committed])
+    except KeyboardInterrupt:  # Orbax cannot be stopped, and fails badly while Python exits.
+        concurrent.futures.wait([committed])
+        raise
+    once(path, committed.result)
+    committed.result()
+
+
+@contextlib.contextmanager
+def _discarding_on_error(draft: Path, path: Path, is_first: bool) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        if is_first:
+            with contextlib.suppress(OSError):  # The first error says more.
+                swapping.drop_unfinished(path)
+                files.remove_folder(draft)
+        raise
 
 
 def require_reachable(path: Path) -> None:
@@ -122,7 +157,7 @@ def _host_copy_if_local(leaf: Any) -> Any:
     return np.asarray(leaf) if local and not placement.is_key(leaf) else leaf
 
 
-def _once(path: Path, action: Callable[[], int | None]) -> int:
+def once(path: Path, action: Callable[[], int | None]) -> int:
     """Runs the action in the first process. All get its number, or all raise."""
     if jax.process_count() == 1:
         return action() or 0
@@ -138,7 +173,7 @@ def _once(path: Path, action: Callable[[], int | None]) -> int:
 
 
 @contextlib.contextmanager
-def _explain_errors(path: Path, outcome: str) -> Iterator[None]:
+def explain_errors(path: Path, outcome: str) -> Iterator[None]:
     try:
         yield
     except CheckpointError:

@@ -82,7 +82,7 @@ def _list_stored(
             count,
             name,
             str(paths[number]),
-            profiles[name](count),
+            functools.partial(profiles[name], count),
             functools.partial(copies[name].__getitem__, number),
             _find_rounding(copies[name][number], 1 if name == TRAINED else gap),
         )
@@ -98,7 +98,8 @@ def _find_pace(stored: list[StoredAverage], moves: list[Move]) -> Pace:
     if not trained:
         return Pace.assume(stored[-1].count)
     first, average = trained[0], next(one for one in stored if one.count == trained[0].count)
-    lag = float(np.trapezoid(average.profile.shares**2, average.profile.steps))
+    profile = average.profile
+    lag = float(np.trapezoid(profile.shares**2, profile.steps))
     start = Move.measure(average.open(), first.open(), lag) if lag > 1 else None
     return _motion.find_pace([one.count for one in trained], moves, start)
 

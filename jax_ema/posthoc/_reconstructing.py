@@ -15,7 +15,7 @@ from jax_ema._errors import ArgumentError, CheckpointError, listing, warn
 from jax_ema._index import nesting
 from jax_ema._orbax.stored import as_leaf
 from jax_ema._weights.weights import Weights, as_weights
-from jax_ema.posthoc import _solver
+from jax_ema.posthoc import _continuity, _solver
 from jax_ema.posthoc._mixing import Mixture
 from jax_ema.posthoc._opening import read
 from jax_ema.posthoc._profiles import History, Profile
@@ -34,7 +34,7 @@ class Width(float):
 
 
 def fit(folder: Folder, decay: Target, *, count: int | None = None) -> Fit:
-    """How well the snapshots give a target, without reading weights. See `reconstruct`.
+    """How well the snapshots give a target. Of their weights, it reads only a sample.
 
     Args:
         folder: As in `reconstruct`.
@@ -134,8 +134,22 @@ def fits(run: Run, targets: Sequence[Target], count: int | None) -> list[Fit]:
     if not targets:
         raise ValueError("Pass at least one decay.")
     wanted = [_profile(run, target, count) for target in targets]
-    noise = np.array([stored.noise for stored in run._stored])
-    return _solver.solve([stored.profile for stored in run._stored], wanted, noise, run._pace)
+    counts = np.array([stored.count for stored in run._stored]) * (run._scale or 1)
+    chosen = _solver.choose(counts, wanted)
+    stored = [run._stored[at] for at in chosen]
+    noise = np.array([one.noise for one in stored])
+    found = _solver.solve([one.profile for one in stored], wanted, noise, run._pace)
+    shares = np.zeros((len(found), len(counts)))
+    shares[:, chosen] = [fit.coefficients for fit in found]
+    mixed = {
+        run._stored[at].count
+        for row in shares
+        if np.count_nonzero(row) > 1
+        for at in row.nonzero()[0]
+    }
+    if run._checks_snapshots and len(mixed) > 1:
+        _continuity.require_one_run(run._stored, mixed)
+    return [dataclasses.replace(fit, coefficients=shares[n]) for n, fit in enumerate(found)]
 
 
 def _profile(run: Run, target: Target, count: int) -> Profile:
@@ -182,9 +196,11 @@ def require_good(
 
 
 def _warn_of_breaks(run: Run, mixed: Sequence[Fit]) -> None:
-    for cause in sorted({cause for stored in run._stored for cause in stored.profile.unknown}):
-        unknown = np.array([stored.profile.unknown.get(cause, 0) for stored in run._stored])
-        share = max((abs(fit.coefficients @ unknown) for fit in mixed), default=0)
+    shares = np.reshape([fit.coefficients for fit in mixed], (len(mixed), len(run._stored)))
+    used = np.flatnonzero(shares.any(0))
+    for cause in sorted({cause for at in used for cause in run._stored[at].unknown}):
+        unknown = np.array([run._stored[at].unknown.get(cause, 0) for at in used])
+        share = np.abs(shares[:, used] @ unknown).max()
         if share > _TELLING_SHARE:
             warn(
                 f"Before count {cause.count}, the average {cause.name!r} had another decay or was "

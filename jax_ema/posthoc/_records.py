@@ -8,10 +8,12 @@ import numpy as np
 
 from jax_ema._errors import CheckpointError
 from jax_ema._formats.orbax import folders
+from jax_ema._storage.remote import Replaced
 from jax_ema.posthoc._profiles import Break, Profile
 
 VERSION = 1
 _SAME_SHARE = 2e-3  # A long run's profile is this near to exact between its knots.
+_MALFORMED = (TypeError, ValueError, LookupError, AttributeError, OverflowError)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,8 +37,53 @@ class Record:
         return {"snapshot": {"version": VERSION, **dataclasses.asdict(self)}}
 
 
-def read(path: Path) -> tuple[Record, dict[str, Profile]]:
-    stored = folders.read_our_metadata(path).get("snapshot")
+@dataclasses.dataclass(frozen=True, slots=True)
+class Snapshot:
+    """What is kept in memory of a snapshot. Its profiles are large, so they are read when needed.
+
+    Attributes:
+        count: The state's count.
+        order: Its serial and the time of its save. A run that overlooked a draft used that serial
+            again.
+        path: Where it was found.
+        home: The same; or, if that is a draft, where it belongs.
+    """
+
+    count: int
+    order: tuple[int, int]
+    path: Path
+    home: Path
+
+    @classmethod
+    def of(cls, path: Path, home: Path) -> "Snapshot":
+        record, order = _read(path)
+        return cls(record.count, order, path, home)
+
+    def locate(self) -> Path:
+        """Its writer may have moved a draft into place since it was found."""
+        return self.path if self.path == self.home or self.path.exists() else self.home
+
+    def read(self) -> Record:
+        path = self.locate()
+        record, order = _read(path) if path.exists() else (None, None)
+        if record is None or order != self.order:
+            raise Replaced(self.path)
+        return record
+
+    def read_profiles(self) -> tuple[Record, dict[str, Profile]]:
+        record = self.read()
+        try:
+            profiles = {name: Profile.decode(text) for name, text in record.profiles.items()}
+        except _MALFORMED as error:
+            raise folders.damaged(self.path, error) from error
+        if {profile.count for profile in profiles.values()} != {record.count}:
+            raise folders.damaged(self.path, "its profiles do not end at its count")
+        return record, profiles
+
+
+def _read(path: Path) -> tuple[Record, tuple[int, int]]:
+    whole = folders.read_step_metadata(path)
+    stored = folders.find_our_metadata(whole).get("snapshot")
     if not isinstance(stored, dict):
         raise CheckpointError(
             f"{path} is not a post-hoc snapshot. Give posthoc.Snapshots a folder of its own, apart "
@@ -46,26 +93,14 @@ def read(path: Path) -> tuple[Record, dict[str, Profile]]:
         raise CheckpointError(f"A later release of jax_ema wrote {path}. Upgrade to read it.")
     try:
         record = Record(**stored)
-        profiles = {name: Profile.decode(text) for name, text in record.profiles.items()}
-        if {profile.count for profile in profiles.values()} != {record.count}:
-            raise ValueError("its profiles do not end at its count")
         unknown = {name: float(share) for name, share in record.unknown.items()}
         if not all(0 <= share <= 1 for share in unknown.values()):
             raise ValueError("its unknown shares are not between 0 and 1")
-        numbers: dict[str, Any] = {"epsilon": float(record.epsilon), "serial": int(record.serial)}
-        return dataclasses.replace(record, unknown=unknown, **numbers), profiles
-    except (TypeError, ValueError, LookupError, AttributeError) as error:
+        numbers: dict[str, Any] = {"epsilon": float(record.epsilon), "count": int(record.count)}
+        order = int(record.serial), int(whole.get("init_timestamp_nsecs") or 0)
+        return dataclasses.replace(record, unknown=unknown, **numbers), order
+    except _MALFORMED as error:
         raise folders.damaged(path, error) from error
-
-
-def current(records: dict[int, Record]) -> list[int]:
-    """The counts of the latest run: a save at one count abandons the older saves beyond it."""
-    kept, newest = [], -1
-    for count in sorted(records):
-        if records[count].serial > newest:
-            kept.append(count)
-            newest = records[count].serial
-    return kept
 
 
 def continues(earlier: Profile, later: Profile) -> bool:
@@ -74,23 +109,10 @@ def continues(earlier: Profile, later: Profile) -> bool:
     return bool(np.abs(later.at(earlier.steps) - kept * earlier.shares).max() <= _SAME_SHARE)
 
 
-def mark_unknown(
-    found: dict[int, tuple[Record, dict[str, Profile]]],
-) -> dict[int, dict[str, Profile]]:
-    """The snapshots' profiles, each with its share from before the last break in its average."""
-    latest: dict[str, Profile] = {}
-    marked: dict[int, dict[str, Profile]] = {}
-    for number, (record, profiles) in found.items():
-        for name, profile in profiles.items():
-            unknown = _find_unknown(name, profile, record.unknown.get(name, 0), latest.get(name))
-            latest[name] = dataclasses.replace(profile, unknown=unknown)
-        marked[number] = {name: latest[name] for name in profiles}
-    return marked
-
-
-def _find_unknown(
+def find_unknown(
     name: str, profile: Profile, share: float, before: Profile | None
 ) -> dict[Break, float]:
+    """An average's share from before its last break. `share` is what its own record says."""
     here = Break(name, profile.count)
     if before is None:
         return {here: share} if share else {}

@@ -1,28 +1,36 @@
 """The stored averages of one run, from which others are mixed."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import ml_dtypes
 
 from jax_ema._weights import dtypes
 from jax_ema._weights.weights import Weights
-from jax_ema.posthoc._profiles import Pace, Profile
+from jax_ema.posthoc._profiles import Break, Pace, Profile
 
 TRAINED = "online"  # The name of an ordinary checkpoint's trained weights.
 ROUNDING = 1 / 4  # Rounding to nearest is off by about this much of epsilon.
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class StoredAverage:
-    """`noise` is its relative rounding error."""
+    """`noise` is its relative rounding error, and `unknown` is as in `Profile`.
+
+    A profile takes up to 70 kB, so a long run's are not kept.
+    """
 
     count: int
     name: str
     path: str
-    profile: Profile
+    make_profile: Callable[[], Profile]
     open: Callable[[], Weights]
     noise: float
+    unknown: Mapping[Break, float] = dataclasses.field(default_factory=dict)
+
+    @property
+    def profile(self) -> Profile:
+        return dataclasses.replace(self.make_profile(), unknown=self.unknown)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -33,6 +41,7 @@ class Run:
     _pace: Pace
     _scale: int | None = None  # Steps for each unit of the count, where the true steps are unknown.
     _has_raw_copies: bool = False  # Ordinary checkpoints, in which not every tensor is averaged.
+    _checks_snapshots: bool = False  # Whether their values are held against one another.
 
     @property
     def averages(self) -> list[tuple[int, str]]:

@@ -1,5 +1,6 @@
 """Saves a run's averages now and then, each with the profile that it has."""
 
+import functools
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -15,10 +16,10 @@ from jax_ema._core import state as states
 from jax_ema._core.decay import Decay, Schedule, by_name
 from jax_ema._core.paths import Path
 from jax_ema._errors import CheckpointError
-from jax_ema._formats.orbax import steps
 from jax_ema._orbax import saving
 from jax_ema._storage import addresses
 from jax_ema.posthoc import _records
+from jax_ema.posthoc._keeper import Keeper
 from jax_ema.posthoc._profiles import History, Profile
 
 _NEGLIGIBLE = 1e-9
@@ -47,12 +48,17 @@ class Snapshots:
     """Saves snapshots for `reconstruct`, as Orbax checkpoints, in the background.
 
     Use it in a `with` block, or call `wait` at the end. A restarted run carries on in the same
-    folder, and the steps that it repeats replace their snapshots.
+    folder. If it takes another course, the old one's snapshots move to the subfolder `abandoned`.
 
     Args:
         folder: A folder for these snapshots alone.
         decays: What `ema` was given. Of a dict, any part: only those averages are stored.
         dtype: The stored type. float16 can raise the error more than a hundredfold.
+        restart_from: The state that the run has restored. Later snapshots then count as its own
+            only if it repeats them, even where it saves at other counts than before.
+
+    Raises:
+        CheckpointError: The folder holds other checkpoints, or another run is saving to it.
     """
 
     def __init__(
@@ -61,6 +67,7 @@ class Snapshots:
         decays: Decay | Mapping[str, Decay],
         *,
         dtype: DTypeLike = jnp.float32,
+        restart_from: Any = None,
     ) -> None:
         if not jnp.issubdtype(dtype, jnp.floating):
             raise ValueError(f"dtype must be a floating type, not {dtype!r}.")
@@ -68,22 +75,37 @@ class Snapshots:
         saving.require_reachable(self._folder)
         self._schedules = by_name(decays)
         self._histories: dict[tuple[Any, ...], History] = {}
-        self._records = {
-            n: _records.read(path)[0] for n, path in steps.list_finished(self._folder).items()
-        }
-        self._pending: Callable[[], None] | None = None
+        self._pending: tuple[int, Callable[[], None]] | None = None
+        self._keeper, self._is_entered = Keeper(self._folder), False
+        self._once(self._keeper.open)
+        if restart_from is not None:
+            links = self._find_states(restart_from)
+            count, parts = _read_clock(list(links.values()))[0], self._take(restart_from, links)
+            fingerprint = None if parts is None else self._describe_floats(parts)[1]
+            self._once(lambda: self._keeper.restart_from(count, fingerprint))
 
     def __enter__(self) -> Self:
+        self._once(self._keeper.claim)
+        self._is_entered, self._keeper.is_idle = True, False
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.wait()
+        self._is_entered = False
+        try:
+            self.wait()
+        finally:
+            self._keeper.release()
 
     def wait(self) -> None:
         """Waits until the last snapshot is on disk, and raises if saving it failed."""
         pending, self._pending = self._pending, None
-        if pending:
-            pending()
+        try:
+            if pending:
+                count, finish = pending
+                finish()
+                self._once(lambda: self._keeper.add(count))
+        finally:
+            self._keeper.is_idle = not self._is_entered
 
     def save(self, state: Any) -> None:
         """Starts saving the averages in `state`, which may be donated as soon as this returns.
@@ -95,7 +117,8 @@ class Snapshots:
             state: Any pytree that holds the averages, as in `ema_params`.
 
         Raises:
-            CheckpointError: The state was not kept with these decays, or the last save failed.
+            CheckpointError: The state was not kept with these decays, the last save failed, or
+                another run is saving to the folder.
             ValueError: The average is wrong, as in `ema_params`.
         """
         links = self._find_states(state)
@@ -103,27 +126,31 @@ class Snapshots:
         count, *settings = _read_clock(found)
         histories = {name: self._history(name, settings, count, found) for name in self._schedules}
         profiles = {name: history.profile(count).encode() for name, history in histories.items()}
-        parts = [self._take_averages(state, at, fields) for at, fields in links.items()]
-        if any(part is None for part in parts):
+        if (parts := self._take(state, links)) is None:
             return
         epsilon, fingerprint = self._describe_floats(parts)
-        parts = jax.tree.map(self._cast, parts)
+        tree = {"parts": [{states.AVERAGES: jax.tree.map(self._cast, part)} for part in parts]}
         self.wait()
-        serial = max((old.serial for old in self._records.values()), default=0) + 1
+        keeper = self._keeper
+        self._once(keeper.claim)
         unknown = self._find_unknown_shares(found, histories, count)
-        record = _records.Record(count, profiles, epsilon, fingerprint, serial, unknown)
-        if self._records.get(count) == record and count in _records.current(self._records):
-            return  # The run repeats itself exactly, so the snapshots after this one still hold.
-        tree = {"parts": [{states.AVERAGES: part} for part in parts]}
+        record = _records.Record(count, profiles, epsilon, fingerprint, keeper.serial + 1, unknown)
+        if self._once(lambda: keeper.is_repeat(record)):
+            return
+        self._once(lambda: keeper.begin(count))
         finish = saving.begin_save(
-            self._folder / str(count), tree, overwrite=True, metadata=record.encode()
+            self._folder / str(count),
+            tree,
+            overwrite=True,
+            metadata=record.encode(),
+            before_swap=functools.partial(keeper.make_room, count),
         )
+        self._pending, keeper.is_idle = (count, finish), False
 
-        def commit() -> None:
-            finish()
-            self._records[count] = record
-
-        self._pending = commit
+    def _once(self, action: Callable[[], int | None]) -> int:
+        """Only the first process knows the folder, and Orbax stores that one's metadata."""
+        with saving.explain_errors(self._folder, "no snapshot is lost"):
+            return saving.once(self._folder, action)
 
     def _find_states(self, state: Any) -> dict[Path, Mapping[str, Any]]:
         found = states.find(state)
@@ -136,6 +163,10 @@ class Snapshots:
             taking.choose(state, name)  # Refuses a wrong average, and two of the same weights.
         names = self._schedules.keys()
         return {at: own for at, own in found.items() if names & own[states.AVERAGES].keys()}
+
+    def _take(self, state: Any, links: Mapping[Path, Mapping[str, Any]]) -> list[Any] | None:
+        parts = [self._take_averages(state, at, fields) for at, fields in links.items()]
+        return None if any(part is None for part in parts) else parts
 
     def _take_averages(self, state: Any, at: Path, fields: Mapping[str, Any]) -> Any:
         """One state's averages by name, or None if it is a new link whose start is unknown."""
@@ -160,8 +191,7 @@ class Snapshots:
 
     def _find_stale_share(self, name: str, history: History, count: int) -> float:
         """The share of an average that the snapshots before show to have had another rule."""
-        earlier = (self._records[n] for n in reversed(_records.current(self._records)) if n < count)
-        before = next((record for record in earlier if name in record.profiles), None)
+        before = self._keeper.read_last_before(count, name)
         if before is None:
             return 0.0
         stored = Profile.decode(before.profiles[name])

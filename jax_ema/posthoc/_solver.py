@@ -16,6 +16,7 @@ from jax_ema.posthoc._profiles import EXACT_UP_TO, Pace, Profile
 
 _NEGLIGIBLE = 1e-3  # Of the error.
 _LEAST_NOISE = 1e-12  # It keeps the system regular where two profiles are the same.
+_MOST_AVERAGES = 512  # Memory grows with their number, and time with its square.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +37,23 @@ class Fit:
     steps: np.ndarray = dataclasses.field(repr=False)
     wanted: np.ndarray = dataclasses.field(repr=False)
     fitted: np.ndarray = dataclasses.field(repr=False)
+
+
+def choose(counts: np.ndarray, targets: Sequence[Profile]) -> np.ndarray:
+    """The positions of the stored averages to fit with, given the count of each.
+
+    Of a long run, they are the nearest to the targets' count, some where the targets have their
+    weight, and some from all over.
+    """
+    if len(counts) <= _MOST_AVERAGES:
+        return np.arange(len(counts))
+    times = np.unique(counts)
+    quarter = max(_MOST_AVERAGES * len(times) // len(counts) // 4, 1)
+    nearest = np.argsort(np.abs(times - targets[0].count), stable=True)[:quarter]
+    quantiles = np.sort(np.concatenate([target.quantiles(2 * quarter) for target in targets]))
+    weighty = np.searchsorted(times, quantiles[:: len(targets)]).clip(max=len(times) - 1)
+    spread = np.linspace(0, len(times) - 1, quarter).astype(int)
+    return np.flatnonzero(np.isin(counts, times[np.concatenate([nearest, weighty, spread])]))
 
 
 def solve(

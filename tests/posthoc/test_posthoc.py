@@ -137,7 +137,7 @@ def test_a_restart_replaces_the_steps_that_it_repeats(tmp_path):
     with pytest.warns(jax_ema.EmaWarning, match=r"\[30\].*before a restart"):
         assert_same(posthoc.reconstruct(tmp_path, DECAYS), state.weight_ema)
     state = record(tmp_path, other, [30, 40])
-    assert sorted(p.name for p in tmp_path.iterdir()) == ["10", "20", "30", "40"]
+    assert sorted(p.name for p in tmp_path.iterdir()) == ["10", "20", "30", "40", "abandoned"]
     assert_same(posthoc.reconstruct(tmp_path, DECAYS), state.weight_ema)
     shutil.rmtree(tmp_path / "20")  # Each snapshot describes itself.
     assert_same(posthoc.reconstruct(tmp_path, DECAYS), state.weight_ema)

@@ -57,7 +57,11 @@ def read_step_metadata(path: Path) -> dict[str, Any]:
 
 def read_our_metadata(path: Path) -> dict[str, Any]:
     """What this package added to a checkpoint's custom metadata."""
-    custom = read_step_metadata(path).get("custom_metadata")
+    return find_our_metadata(read_step_metadata(path))
+
+
+def find_our_metadata(step_metadata: dict[str, Any]) -> dict[str, Any]:
+    custom = step_metadata.get("custom_metadata")
     metadata = custom.get("jax_ema") if isinstance(custom, dict) else None
     return metadata if isinstance(metadata, dict) else {}
 

@@ -87,13 +87,14 @@ def swap(draft: Path, path: Path) -> None:
         files.remove_folder(path)
     elif path.exists():
         files.remove_folder(aside)
-        _move(path, aside)
-    _move(draft, path)
+        move(path, aside)
+    move(draft, path)
     for leftover in (aside, *_drafts(path)):
         files.remove_folder(leftover)
 
 
-def _move(source: Path, target: Path) -> None:
+def move(source: Path, target: Path) -> None:
+    """Moves a checkpoint to a path where there is nothing."""
     if not addresses.is_remote(source):
         source.rename(target)
         return

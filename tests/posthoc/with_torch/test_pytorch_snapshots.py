@@ -3,6 +3,7 @@
 import pickle
 
 import numpy as np
+import posthoc_ema
 import pytest
 import torch
 from ema_pytorch import PostHocEMA
@@ -56,3 +57,31 @@ def test_edm2_files(tmp_path):
         posthoc.reconstruct(tmp_path, 0.998)
     found = posthoc.reconstruct(posthoc.read(tmp_path, batch_size=8), 0.998)["w"]
     assert miss(found, reference(history, 0.998), history) < 0.04
+
+
+@pytest.mark.parametrize(
+    ("dtype", "interval"), [(None, 175), (torch.float16, 175), (torch.bfloat16, 525)]
+)
+def test_pytorch_posthoc_ema_folder(tmp_path, dtype, interval):
+    model = torch.nn.ParameterDict({"w": torch.tensor(HISTORY[0])})
+    average = posthoc_ema.PostHocEMA.from_model(
+        model, tmp_path, sigma_rels=(0.05, 0.1), checkpoint_every=interval, checkpoint_dtype=dtype
+    )
+    for weight in HISTORY[1:]:
+        model["w"].data.copy_(torch.tensor(weight))
+        average.update_(model)
+    last = pytorch.read(tmp_path / "0.2100.pt")
+    assert list(last.ema()) == list(last.weights()) == ["w"]
+
+    given = {"sigma_rels": (0.05, 0.1), "update_every": 10}
+    if dtype is torch.bfloat16:  # It cannot count to 426.
+        with pytest.raises(CheckpointError, match="update_after_step="):
+            posthoc.read(tmp_path, **given)
+        given["update_after_step"] = 100
+    run = posthoc.read(tmp_path, **given)
+    shares = np.diff(run._stored[-1].profile.at(np.arange(2101)), prepend=0)
+    kept = average.ema_models[1].state_dict()["w"]
+    np.testing.assert_allclose(shares @ HISTORY, kept, atol=1e-3)
+    true = reference(HISTORY, lambda t: (t / (t + 1)) ** 2)
+    found = posthoc.reconstruct(run, schedules.power(gamma=1))["w"]
+    assert miss(found, true) < 1.3 * posthoc.fit(run, schedules.power(gamma=1)).error < 0.25
