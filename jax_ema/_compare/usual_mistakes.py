@@ -29,6 +29,7 @@ def list_trials(model: Any, module: str, events: list[Event]) -> Iterator[Trial]
     suspects = sorted(matrices, key=lambda name: -order.get(_layer(name), -1))[:_SUSPECTS]
     in_model_order = sorted(suspects, key=matrices.index)
     yield from _transpose(suspects, weights)
+    yield from _flip(suspects, weights)
     yield from _swap(in_model_order, weights, scope)
     yield from _change_rotary_base(model)
     for group in _group_by_input(in_model_order, events):
@@ -40,6 +41,16 @@ def _transpose(names: list[str], weights: Mapping[str, Any]) -> Iterator[Trial]:
         if weights[name].shape[0] == weights[name].shape[1]:
             text = f"The square kernel of {_layer(name) or name} is transposed in the port."
             yield text, {name: weights[name].transpose(0, 1)}
+
+
+def _flip(names: list[str], weights: Mapping[str, Any]) -> Iterator[Trial]:
+    for name in names:
+        if space := list(range(2, weights[name].ndim)):
+            text = (
+                f"The kernel of {_layer(name) or name} is mirrored in the port. Flax's "
+                'ConvTranspose needs the kind "conv_transpose", unless transpose_kernel is set.'
+            )
+            yield text, {name: weights[name].flip(space)}
 
 
 def _swap(names: list[str], weights: Mapping[str, Any], scope: str) -> Iterator[Trial]:
@@ -75,7 +86,8 @@ def _bias(name: str) -> str:
 
 def _reorder_outputs(model: Any, group: list[str], weights: Mapping[str, Any]) -> Iterator[Trial]:
     """`group` are the matrices that read one input, such as q, k and v or their fused form."""
-    axis = int(type(model.get_submodule(_layer(group[0]))).__name__ == "Conv1D")
+    layer = model.get_submodule(_layer(group[0]))
+    axis = int(type(layer).__name__ == "Conv1D" or getattr(layer, "transposed", False) is True)
     if len({weights[name].movedim(axis, 0).shape[1:] for name in group}) > 1:
         return
     sizes = [weights[name].shape[axis] for name in group]
@@ -92,8 +104,10 @@ def _reorder_outputs(model: Any, group: list[str], weights: Mapping[str, Any]) -
 def _reorder_rows(
     names: list[str], weights: Mapping[str, Any], sizes: list[int], order: np.ndarray, axis: int
 ) -> dict[str, Any]:
-    if not all(name in weights for name in names):
-        return {}
+    if [weights[name].shape[axis:][:1] for name in names if name in weights] != [
+        (n,) for n in sizes
+    ]:
+        return {}  # Some have no bias, or one that is not a value for each row.
     rows = torch_watching.load_torch().cat([weights[name] for name in names], axis).movedim(axis, 0)
     return dict(zip(names, rows[order].movedim(0, axis).split(sizes, axis), strict=True))
 

@@ -23,6 +23,7 @@ from jax_ema._weights.weights import Framework, Origin, Weights, as_weights
 Like = TypeVar("Like")
 
 
+@placement.transfers
 def to_flax(state_dict: Mapping[str, Any], like: Like, *, rules: Iterable[Rule] = ()) -> Like:
     """A new model with PyTorch's weights, and the type, dtypes and sharding of `like`.
 
@@ -54,6 +55,7 @@ def to_flax(state_dict: Mapping[str, Any], like: Like, *, rules: Iterable[Rule] 
     return result
 
 
+@placement.transfers
 def from_flax(
     tree: Any, *, like: Mapping[str, Any] | None = None, rules: Iterable[Rule] = ()
 ) -> dict[str, np.ndarray]:
@@ -121,8 +123,10 @@ def _as_in(
     """The exported arrays, with the names, types and ties of PyTorch's own state dict."""
     for weight, (length, direction) in plan.norms.items():
         if weight in out:
-            out[length] = folds.length_of(out[weight], like[length].shape)
-            out[direction] = out[weight]
+            parts = folds.unfold_weight_norm(
+                as_tensor(weight, out[weight]), like[length], like[direction]
+            )
+            out[length], out[direction] = (part.load() for part in parts)
     found = {name: cast(name, out[name], like[name].dtype) for name in like if name in out}
     twins = {like[name].identity: array for name, array in reversed(found.items())}
     return {k: _choose_value(t, found.get(k), twins.get(t.identity)) for k, t in like.items()}

@@ -22,6 +22,10 @@ _RENAMED = (
     "its files. Pass the one that they were written for: pytorch.read(folder).weights(), or "
     "from_pretrained(folder).state_dict()."
 )
+_TRANSPOSED = (
+    "A transposed convolution has its channels the other way round. Where the model does not show "
+    'its layers\' classes, pass rules=linen_rules(module, *inputs) or kind(name, "conv_transpose").'
+)
 _LORA = "For nnx.LoRA, add the rule lora(scale), where the scale is PEFT's lora_alpha / r."
 
 
@@ -101,6 +105,8 @@ def _explain(mismatch: Mismatch, plan: Plan, given: list[Rule], is_lora: bool) -
     hints = []
     if is_lora and not of_type(given, Lora):
         hints.append(_LORA)
+    if any(len(a) > 2 and (a[1], a[0], *a[2:]) == b for a, b in mismatch.reshaped.values()):
+        hints.append(_TRANSPOSED)
     if given and mismatch.missing and mismatch.unused:
         hints.append(_RENAMED)
     return CheckpointError(

@@ -14,6 +14,7 @@ from jax_ema._errors import CheckpointError
 Shapes = Mapping[str, tuple[int, ...]]
 # A pattern for a PyTorch name, and the tensor's place in it if several are packed there.
 Spelling = tuple[str, int | None]
+_OF_A_CELL = (("{}", None), ("{}_l0", None))
 
 
 def _same(array: np.ndarray) -> np.ndarray:
@@ -257,7 +258,14 @@ def attention(shapes: Shapes, conv1d: bool = False) -> Iterator[Link]:
 
 def _recurrent(torch: str | tuple[str, ...], flax: Any, *functions: Any) -> Link:
     """A cell's tensors, which a one-layer `LSTM` or `GRU` module spells with a suffix."""
-    return Spelled(torch, flax, *functions, spellings=(("{}", None), ("{}_l0", None)))  # type: ignore[misc]
+    return Spelled(torch, flax, *functions, spellings=_OF_A_CELL)  # type: ignore[misc]
+
+
+def spell_as_layer(link: Link) -> Link:
+    """A cell's link, which is to export the names with that suffix."""
+    if isinstance(link, Spelled) and link.spellings == _OF_A_CELL:
+        return dataclasses.replace(link, spellings=_OF_A_CELL[::-1])
+    return link
 
 
 def _gate_names(shapes: Shapes, side: str, gates: str, leaf: str) -> tuple[str, ...]:

@@ -121,16 +121,30 @@ def _is_leaf(node: Any) -> bool:
     return isinstance(node, nnx.Variable | meta.AxisMetadata) or placement.is_array(node)
 
 
-def _walk(node: Any, place: Path, swap: Callable[[Any], Any]) -> Iterator[tuple[Path, Any]]:
-    """Every node of a pytree. `swap` may exchange one before it is entered."""
+def _walk(
+    node: Any, place: Path, swap: Callable[[Any], Any], holders: tuple[int, ...] = ()
+) -> Iterator[tuple[Path, Any]]:
+    """Every node of a model. `swap` may exchange one before it is entered."""
+    if id(node) in holders:
+        return  # A module that is no pytree may refer to its parent.
     node = swap(node)
     yield place, node
     if not _is_leaf(node):
-        children = jax.tree.leaves_with_path(node, lambda other: other is not node)
         ranks = {str(key): rank for rank, key in enumerate(_definition_order(node))}
-        named = [(paths.spell(key), child) for key, child in children if key]
-        for key, child in sorted(named, key=lambda item: ranks.get(item[0][0], len(ranks))):
-            yield from _walk(child, (*place, *key), swap)
+        children = sorted(_list_children(node), key=lambda item: ranks.get(item[0][0], len(ranks)))
+        for key, child in children:
+            yield from _walk(child, (*place, *key), swap, (*holders, id(node)))
+
+
+def _list_children(node: Any) -> list[tuple[Path, Any]]:
+    """To JAX, an NNX object with `pytree=False` is a leaf."""
+    children = jax.tree.leaves_with_path(node, lambda other: other is not node)
+    if isinstance(node, nnx.Pytree) and any(child is node for _, child in children):
+        return [
+            ((str(name),), child)
+            for name, child in sorted(vars(node).items(), key=lambda item: str(item[0]))
+        ]
+    return [(paths.spell(key), child) for key, child in children if key]
 
 
 def _definition_order(node: Any) -> Sequence[Any]:

@@ -77,7 +77,11 @@ def make(model: Model, given: Iterable[Any], torch: Mapping[str, Tensor] | None)
 
     wanted = {slot.name: slot.whole for step in steps for slot in step.slots}
     zeros, orders = _apply_tensor_rules(given, wanted, known)
-    shapes = {k: _as_stored(shape, known.get(k)) for k, shape in wanted.items() if k not in zeros}
+    _require_known_order(steps, known, orders)
+    fixed = {slot.name for step in steps if step.unit.has_fixed_axes for slot in step.slots}
+    shapes = {
+        k: _as_stored(s, known.get(k), k in fixed) for k, s in wanted.items() if k not in zeros
+    }
     ties, norms = _tied_pairs(given, stored or shapes, prefix), folds.weight_norms(stored)
     unused = _list_unused(stored, _list_used(shapes, ties, norms) | ignored, prefix)
     return Plan(steps, shapes, ties, norms, unused, zeros, orders, idle)
@@ -138,9 +142,43 @@ def squeeze(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)
 
 
-def _as_stored(shape: Shape, stored: Tensor | None) -> Shape:
-    """Axes of size 1 cannot change the order of the elements."""
-    return stored.shape if stored and squeeze(stored.shape) == squeeze(shape) else shape
+def _as_stored(shape: Shape, stored: Tensor | None, has_fixed_axes: bool) -> Shape:
+    """The stored shape, if it differs only in axes of size 1. Those cannot reorder the elements.
+
+    A kernel may have more or fewer of them, as a 1 by 1 convolution has beside a linear layer. But
+    it may not have them elsewhere: that is another layer.
+    """
+    if stored is None or squeeze(stored.shape) != squeeze(shape):
+        return shape
+    short, long = sorted((stored.shape, shape), key=len)
+    remaining = iter(long)
+    return stored.shape if not has_fixed_axes or all(n in remaining for n in short) else shape
+
+
+def _require_known_order(steps: list[Step], known: Tensors, reordered: Collection[str]) -> None:
+    """Only timm's linear `qkv` is known to hold all of q, then k, then v. Others need a rule."""
+    for step in steps:
+        for slot in step.slots:
+            layer, _, leaf = slot.name.rpartition(".")
+            own = layer.rpartition(".")[2]
+            is_ruled = slot.name in reordered or any(rule.packing for rule in slot.origin.rules)
+            if is_ruled or not slot.origin.packing or leaf != "weight" or slot.name not in known:
+                continue
+            if own == "qkv_proj" or (own == "qkv" and len(known[slot.name].shape) > 2):
+                is_equinox = step.unit.places[0].endswith("_proj.weight")
+                raise _explain_order(slot.name, own, "_proj" if is_equinox else "")
+
+
+def _explain_order(name: str, layer: str, suffix: str) -> CheckpointError:
+    q, k, v = (part + suffix for part in ("query", "key", "value"))
+    return CheckpointError(
+        f"{name} holds q, k and v in an order that its name does not tell. "
+        "pytorch.find_rules(torch_model, flax_model, *inputs) finds it. Or add its rule:"
+        f"\n  one after another, as in Phi-3: pytorch.split({layer!r}, {[q, k, v]})"
+        f"\n  in four shards, as in CodeGen: pytorch.split({layer!r}, {[q, v, k]}, heads=4)"
+        "\n  head by head, as in guided-diffusion: the first, with heads= the number of heads"
+        "\n  row by row, as in EDM: the first, with heads= the number of channels"
+    )
 
 
 def _find_idle_renames(namer: Namer, steps: list[Step], model: Model) -> list[str]:

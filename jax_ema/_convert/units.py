@@ -36,6 +36,13 @@ class Unit:
     depth: int
     # With the shapes and types of the link's PyTorch tensors; a link that only imports hides them.
     torch_blanks: list[np.ndarray] | None
+    has_formula: bool = False
+
+    @property
+    def has_fixed_axes(self) -> bool:
+        """Whether each axis has a meaning, as a kernel's has, even if its size is 1."""
+        leaf = self.link.flax.rpartition(".")[2] if isinstance(self.link.flax, str) else ""
+        return leaf in ("kernel", "weight", "embedding") and not self.has_formula
 
     @property
     def places(self) -> list[str]:
@@ -120,7 +127,7 @@ class Divider:
         with at_layer(layer):
             found = [
                 self._claim(layer, link, [free.pop(names[k]) for k in several(link.flax)], stack)
-                for link in self._links(layer, shapes)
+                for link in self._spell_for_holder(layer, self._links(layer, shapes))
             ]
         yield from found
         children = collections.defaultdict(dict)  # type: ignore[var-annotated]
@@ -137,15 +144,20 @@ class Divider:
 
     def _claim(self, layer: Path, link: Link, leaves: list[Leaf], stack: Stack) -> Unit:
         blanks = [_blank(unstacked(x.value.shape, stack[1]), x.value.dtype) for x in leaves]
-        if isinstance(link.flax, str) and (
-            f := self.given_formulas.get(".".join((*layer, link.flax)))
-        ):
+        f = (
+            self.given_formulas.get(".".join((*layer, link.flax)))
+            if isinstance(link.flax, str)
+            else None
+        )
+        if f:
             to_flax = functools.partial(f.to_flax, flax_shape=blanks[0].shape)
             link = dataclasses.replace(link, to_flax=to_flax, to_torch=f.to_torch)
         if kinds.missing_direction(link) == "to_torch":
             return Unit(layer, link, leaves, *stack, None)
         results = map(np.asarray, several(link.to_torch(*blanks)))
-        return Unit(layer, link, leaves, *stack, [_blank(a.shape, a.dtype) for a in results])
+        return Unit(
+            layer, link, leaves, *stack, [_blank(a.shape, a.dtype) for a in results], bool(f)
+        )
 
     def _links(self, layer: Path, shapes: kinds.Shapes) -> list[Link]:
         if (given := self._find_given_links(layer, shapes)) is not None:
@@ -159,6 +171,12 @@ class Divider:
         if self._has_torch_names(layer, shapes):
             return []
         return _apply(kind_detection.of_leaves(layer[-1] if layer else "", shapes), shapes)
+
+    def _spell_for_holder(self, layer: Path, links: list[Link]) -> list[Link]:
+        """The cell of an RNN is PyTorch's whole `LSTM` or `GRU`, and not its `LSTMCell`."""
+        holder = self._model.modules.get(layer[:-1]) if layer else None
+        is_in_rnn = "flax.RNN" in kind_detection.class_names(holder)
+        return list(map(kinds.spell_as_layer, links)) if is_in_rnn else links
 
     def _find_given_links(self, layer: Path, shapes: kinds.Shapes) -> list[Link] | None:
         for kind in self.given_kinds.get(layer, ()):

@@ -1,9 +1,10 @@
 """Where arrays live: devices, shardings and host memory."""
 
 import ctypes
+import functools
 import sys
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,19 @@ from jax.sharding import AbstractMesh, NamedSharding, Sharding
 from jax_ema._core import rounding
 
 HOST = "pinned_host"
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def transfers(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Marks a function whose very job is to move data, so that `jax.transfer_guard` lets it."""
+
+    @functools.wraps(function)
+    def allowed(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        with jax.transfer_guard("allow"):
+            return function(*args, **kwargs)
+
+    return allowed
 
 
 def is_array(leaf: Any) -> bool:

@@ -1,7 +1,6 @@
 """`export_run`: a run that went on in JAX, handed back to its PyTorch script."""
 
 import dataclasses
-import functools
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 from flax import nnx
 
 from jax_ema._convert.rules import Rule
-from jax_ema._core import decay, paths, readers, taking
+from jax_ema._core import decay, paths, placement, readers, taking
 from jax_ema._core import state as states
 from jax_ema._core.paths import Path
 from jax_ema._errors import CheckpointError, listing
@@ -39,7 +38,7 @@ from jax_ema._runs.run_files import RunFiles
 from jax_ema._runs.torch_counters import Numbers, SchedulerAdvance
 from jax_ema._runs.torch_run import Parameter, Run
 from jax_ema._weights import folds, ties
-from jax_ema._weights.tensors import Tensor, Tensors
+from jax_ema._weights.tensors import Tensors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +77,7 @@ class _Edit(NamedTuple):
     stuck: dict[str, str]
 
 
+@placement.transfers
 def export_run(
     path: str | os.PathLike[str],
     model: Any,
@@ -358,11 +358,8 @@ def _name_tensors(run: Run, exported: Tensors) -> Tensors:
     """Under the file's names, with weight norms unfolded and the twins of tied weights."""
     for weight, (length, direction) in run.plan.norms.items():
         if tensor := exported.get(weight):
-            like = run.weights[length]
-            load = functools.partial(
-                lambda t, shape: folds.length_of(t.load(), shape), tensor, like.shape
-            )
-            exported |= {length: Tensor(like.dtype, like.shape, load), direction: tensor}
+            like = run.weights[length], run.weights[direction]
+            exported[length], exported[direction] = folds.unfold_weight_norm(tensor, *like)
     rest = {name: tensor for name, tensor in run.weights.items() if name not in exported}
     twins = ties.find_twins(rest, {k: t for k, t in run.weights.items() if k in exported})
     exported |= {name: exported[twin] for name, twin in twins.items()}

@@ -42,6 +42,7 @@ _CHOOSE_ONE = (
 )
 
 
+@placement.transfers
 def resume(
     ckpt: Checkpoint | str | os.PathLike[str],
     tx: optax.GradientTransformation,

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from jax_ema._weights.tensors import Shape, Tensor, Tensors
+from jax_ema._weights.tensors import Shape, Tensor, Tensors, cast
 
 _WEIGHT_NORM = (
     ("{head}{leaf}_g", "{head}{leaf}_v"),
@@ -38,6 +38,20 @@ def length_of(weight: np.ndarray, shape: Shape) -> np.ndarray:
     """The norm over the axes on which the stored length has size 1."""
     axes = tuple(axis for axis, size in enumerate(shape) if size == 1) if shape else None
     return np.sqrt(np.square(weight.astype(np.float64)).sum(axes, keepdims=True)).reshape(shape)
+
+
+def unfold_weight_norm(weight: Tensor, length: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
+    """A length and a direction that stand for the weight, and are of these two's kind."""
+
+    def load_direction() -> np.ndarray:
+        stored = cast("A weight under weight norm", weight.load(), direction.dtype)
+        # PyTorch divides by its norm, so a row of zeros needs some direction.
+        return np.where(length_of(stored, length.shape) == 0, np.ones((), stored.dtype), stored)
+
+    return (
+        Tensor(length.dtype, length.shape, lambda: length_of(weight.load(), length.shape)),
+        Tensor(direction.dtype, direction.shape, load_direction),
+    )
 
 
 def fold_weight_norms(tensors: Mapping[str, Tensor]) -> Tensors:
