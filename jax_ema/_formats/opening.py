@@ -41,6 +41,10 @@ _OTHER_FILES = {
         "direct link, signed in if the host asks for that"
     ),
     rb"\x1f\x8b\x08": "is compressed with gzip. Unpack it first",
+    rb"BZh[1-9]|\xfd7zXZ|\]\x00\x00|\x04\x22\x4d\x18|\x28\xb5\x2f\xfd|x[\x01\x5e\x9c\xda]|ZF0x": (
+        "is compressed. Unpack it first or, if joblib wrote it, dump it again with compress=0"
+    ),
+    rb"\x93NUMPY": "is one NumPy array, without a name. Save the weights with numpy.savez",
     rb"GGUF": "is a GGUF file, which holds quantised weights. Use the model's PyTorch checkpoint",
     rb"\x89HDF": f"is an HDF5 file, {_FROM_KERAS}",
 }
@@ -77,9 +81,8 @@ def _open_model_file(path: Path) -> Contents:
         return shards.read_ranks(path.parent, open_file)
     if (shard := shards.NUMBERED.fullmatch(path.name)) and int(shard["total"]) > 1:
         contents = shards.read_all_of(path, open_file)
-    for dropped, kept in contents.header.items():
-        if kept in contents.root and dropped != "format":
-            contents.root.setdefault(dropped, contents.root[kept])
+    for dropped, kept in safetensors_format.list_ties(contents.root, contents.header).items():
+        contents.root[dropped] = contents.root[kept]
     is_diffusers = path.name.startswith("diffusion_pytorch_model")
     if is_diffusers and (config := addresses.find_sibling(path, "config.json")):
         contents.root[config.name] = json_files.read_object(config)  # EMAModel's settings.

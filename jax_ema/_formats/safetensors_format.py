@@ -7,7 +7,8 @@ memory to write it, and scrambles transposed views.
 import functools
 import json
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from typing import Any, BinaryIO
 
 from jax_ema._errors import CheckpointError, printable
@@ -15,9 +16,11 @@ from jax_ema._formats.views import View
 from jax_ema._storage import json_files, limits
 from jax_ema._storage.spans import Span
 from jax_ema._weights import dtypes, tensors
+from jax_ema._weights.order import sounds_like_parameter
 from jax_ema._weights.tensors import Tensor, Unreadable
 
 _OUR_KEY = "jax_ema"
+_UNFIT_NAME = re.compile(r"\A__metadata__\Z|[\ud800-\udfff]")  # UTF-8 has no surrogates.
 _BY_CODE = {code: dtypes.BY_NAME[name] for name, code in dtypes.SAFETENSORS_CODE.items()}
 
 
@@ -31,6 +34,23 @@ def read(file: Span) -> tuple[dict[str, Tensor | Unreadable], dict[str, str], st
     found = {name: _make_tensor(entry, data) for name, entry in header.items()}
     ours = metadata.pop(_OUR_KEY, None)
     return found, metadata, ours
+
+
+def list_ties(names: Collection[str], metadata: Mapping[str, str]) -> dict[str, str]:
+    """The names that `save_model` dropped, each with the one that it kept of that tensor.
+
+    It notes them among the user's own metadata, so a key counts only if it looks like a weight's.
+    """
+    pairs = {key: kept for key, kept in metadata.items() if kept in names and key not in names}
+    if not pairs:
+        return {}
+    layers, leaves = ({name.rpartition(".")[part] for name in names} for part in (0, 2))
+
+    def is_weight(key: str) -> bool:
+        layer, _, leaf = key.rpartition(".")
+        return leaf in leaves or bool(layer and layer in layers) or sounds_like_parameter(key)
+
+    return {key: kept for key, kept in pairs.items() if is_weight(key)}
 
 
 def list_ranges(file: Span) -> dict[str, tuple[int, int]]:
@@ -82,7 +102,7 @@ def write(stream: BinaryIO, entries: Mapping[str, Tensor], metadata: str) -> Non
     header |= dict.fromkeys(entries)
     for name in order:
         tensor = entries[name]
-        if tensor.dtype.name not in dtypes.SAFETENSORS_CODE or name == "__metadata__":
+        if tensor.dtype.name not in dtypes.SAFETENSORS_CODE or _UNFIT_NAME.search(name):
             raise CheckpointError(
                 f"safetensors cannot hold {printable(name)} ({tensor.dtype}). Write a .pt file."
             )

@@ -7,7 +7,7 @@ from typing import Any
 
 from jax_ema._errors import CheckpointError, listing, warn
 from jax_ema._index.index import Index
-from jax_ema._index.locations import join, last, parent
+from jax_ema._index.locations import PSEUDO_DOT, join, last, parent
 from jax_ema._weights import dtypes, folds, fragments, order, wrappers
 from jax_ema._weights.tensors import Opaque, Tensor, Tensors, Unreadable
 
@@ -139,7 +139,9 @@ class Candidate:
                 f"it has weights at {self} that cannot be read. Save them as whole, dense, "
                 f"unquantised tensors.{listing('names', problems)}"
             )
-        if not self.index.is_jax and not self.index.contents.metadata:
+        # No name in a PyTorch module has an empty part.
+        is_torch = not self.index.is_jax and PSEUDO_DOT not in "".join(self.tensors)
+        if is_torch and not self.index.contents.metadata:
             fragments.require_none(self.tensors, self._find_whole_shapes())
         others = self.entries.keys() - self.tensors.keys()
         if extra := sorted(name for name in others if "_extra_state" in name):

@@ -16,7 +16,16 @@ from typing import Any
 from jax_ema._errors import CheckpointError, listing, nearest
 from jax_ema._formats.contents import Contents
 from jax_ema._index import nesting
-from jax_ema._index.locations import is_within, join, last, parent, parse, relative, with_dots
+from jax_ema._index.locations import (
+    PSEUDO_DOT,
+    is_within,
+    join,
+    last,
+    parent,
+    parse,
+    relative,
+    with_dots,
+)
 from jax_ema._storage import addresses, limits, spans
 from jax_ema._weights.tensors import Opaque, Tensor, Unreadable
 
@@ -31,7 +40,7 @@ class Index:
         contents: What the format gave.
         entries: The leaves: tensors, numbers and strings.
         containers: The locations that were a dict or a list, each as it is displayed.
-        spellings: The stored spelling of each name that had a slash.
+        spellings: The stored spelling of each name that had a slash or an empty part.
         base: Where this part lies in `outer`.
         outer: The index that this is a part of.
     """
@@ -46,19 +55,23 @@ class Index:
     @classmethod
     def of(cls, contents: Contents) -> "Index":
         with spans.reading(contents.path):
-            entries, containers = nesting.flatten(_remove_boxes(contents))
+            entries, containers, spellings = _flatten(_remove_boxes(contents))
             # safetensors holds only tensors, so `write` keeps the rest in its metadata.
             for name, value in contents.metadata.get("values", {}).items():
                 entries.setdefault(name, value)
             containers |= contents.metadata.get("containers", {})
         if "/" not in "".join(entries):
-            return cls(contents, entries, containers)
+            return cls(contents, entries, containers, spellings)
         dotted = _name_with_dots(entries)
         return cls(
             contents,
             {dotted[name]: value for name, value in entries.items()},
             {with_dots(location): shown for location, shown in containers.items()},
-            {new: old for old, new in dotted.items() if new != old},
+            {
+                new: spellings.get(old, old)
+                for old, new in dotted.items()
+                if new != old or old in spellings
+            },
         )
 
     @property
@@ -242,7 +255,7 @@ class Index:
         return {names[i][cut:]: values[i] for i in sorted(ranked[low:high])}
 
     def spell(self, location: str, name: str) -> str:
-        """A name below a location, with the slashes that it was stored with."""
+        """A name below a location, as it was stored."""
         stored = self.whole.spellings.get(join(self.base, location, name))
         return name if stored is None else stored[-len(name) :]
 
@@ -284,6 +297,16 @@ class Index:
         return listing(
             title, (self.whole.show(join(self.base, at)) for at in outer or self.subgroups(""))
         )
+
+
+def _flatten(root: Any) -> tuple[dict[str, Any], dict[str, str], dict[str, str]]:
+    """An index's entries and containers, and the stored spelling of names with empty parts."""
+    stored, containers = nesting.flatten(root)
+    text = ".".join(("", *stored, ""))
+    if ".." not in text and stored.keys().isdisjoint(containers):
+        return stored, containers, {}
+    entries, containers = nesting.flatten(nesting.mend_keys(root))
+    return entries, containers, {k: k.replace(PSEUDO_DOT, ".") for k in entries if k not in stored}
 
 
 def _remove_boxes(contents: Contents) -> Any:

@@ -4,7 +4,9 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 
-_SEPARATING_SLASH = re.compile(r"(?<=[^./])/(?=[^./])")
+_SEPARATING_SLASH = re.compile(r"(?<=[^./])/(?=.)", re.DOTALL)
+_IDLE_DOT = re.compile(r"\A\.|(?<=\.)\.|\.\Z")  # One that separates no two parts.
+PSEUDO_DOT = "\u2024"  # It stands for such a dot in the index, so that no part of a name is empty.
 
 
 def join(*parts: str) -> str:
@@ -49,8 +51,14 @@ def keep_outermost(locations: Iterable[str]) -> list[str]:
     return [at for at in every if every.keys().isdisjoint(list_prefixes(parent(at)))]
 
 
+def without_empty_parts(key: str) -> str:
+    return _IDLE_DOT.sub(PSEUDO_DOT, key)
+
+
 def with_dots(name: str) -> str:
-    return _SEPARATING_SLASH.sub(".", name) if "/" in name else name
+    """A stored name as the index has it. It keeps its length."""
+    name = without_empty_parts(name)
+    return without_empty_parts(_SEPARATING_SLASH.sub(".", name)) if "/" in name else name
 
 
 def parse(text: str) -> str:

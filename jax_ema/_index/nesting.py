@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from jax_ema._index.locations import join, with_dots
+from jax_ema._index.locations import PSEUDO_DOT, join, with_dots, without_empty_parts
 from jax_ema._storage import limits
-from jax_ema._weights.tensors import Tensor
+from jax_ema._weights.tensors import Tensor, Unreadable
 
 # NNX's Variables and Linen's sharding boxes are stored as a level with this one key.
 BOX = "value"
@@ -44,7 +44,20 @@ class _Flattening:
             elif not isinstance(self.entries.get(name), Tensor):
                 self.entries[name] = child
             elif isinstance(child, Tensor) and child.identity != self.entries[name].identity:
-                raise limits.Malformed(f"it has two different tensors at {name!r}")
+                raise limits.Unsupported(f"it has two different tensors at {name!r}")
+
+
+def mend_keys(node: Any) -> Any:
+    """The tree with keys that have no empty part. A tensor without a name cannot be given."""
+    if not isinstance(node, dict):
+        return list(map(mend_keys, node)) if isinstance(node, list) else node
+    mended = {without_empty_parts(str(key)): mend_keys(child) for key, child in node.items()}
+    if len(mended) < len(node):
+        raise limits.Unsupported("it has two keys that differ only in their kind of dot")
+    if len(mended) > 1 and isinstance(mended.get(""), Tensor):
+        mended[f"{PSEUDO_DOT}unnamed"] = Unreadable("its key is empty")
+        del mended[""]
+    return mended
 
 
 def unbox(node: Any, is_boxed: bool = False, fewest: int = 1) -> Any:

@@ -5,8 +5,6 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
-
 from jax_ema._errors import CheckpointError
 from jax_ema._index import holders, keywords, siblings
 from jax_ema._index.candidates import Candidate
@@ -14,7 +12,6 @@ from jax_ema._index.claims import Aside, Bookkeeping, Claim, Copies, Finding, Gr
 from jax_ema._index.index import Index
 from jax_ema._index.locations import join, last, parent
 from jax_ema._optimizers import optimizer_states
-from jax_ema._weights import dtypes
 from jax_ema._weights.tensors import Tensor
 
 ClaimFinder = Callable[[Index], list[Claim]]
@@ -92,6 +89,9 @@ def _read_ema_pytorch(index: Index, key: str) -> Claim | None:
     return Claim(Copies(average, trained), key, Bookkeeping(count))
 
 
+_EXACT_BELOW = {"bfloat16": 2**8, "float16": 2**11, "float32": 2**24}  # For whole numbers.
+
+
 def _read_posthoc_ema(index: Index, key: str) -> Claim | None:
     """pytorch-posthoc-ema keeps its two scalars among the weights, and may cast them with those."""
     scalars = ("initted", "step")
@@ -102,7 +102,7 @@ def _read_posthoc_ema(index: Index, key: str) -> Claim | None:
     if Candidate.first_of(index, join(key, "ema_model")) or not average.tensors:
         return None
     count = index.count(key, "step")
-    if count and dtypes.is_float(step.dtype) and count * ml_dtypes.finfo(step.dtype).eps >= 2:
+    if count and count >= _EXACT_BELOW.get(step.dtype.name, 2**63):
         count = None
     return Claim(Copies(average), key, Bookkeeping(count))
 

@@ -13,14 +13,14 @@ from jax_ema._index import nesting
 from jax_ema._index.candidates import Candidate
 from jax_ema._index.claims import Sole
 from jax_ema._index.index import Index
-from jax_ema._index.locations import is_within_any, last
+from jax_ema._index.locations import is_within_any, last, relative
 from jax_ema._optimizers import optimizer_states
 from jax_ema._read import metadata, name_recovery
 from jax_ema._read.decision import Average, Decision, read_stored_names
 from jax_ema._read.model_names import Names
 from jax_ema._read.name_recovery import NamedCopies
 from jax_ema._storage import addresses, json_files, spans
-from jax_ema._weights import adapters, order
+from jax_ema._weights import adapters, order, versions
 from jax_ema._weights.tensors import Tensor, Tensors
 from jax_ema._weights.weights import Framework, Origin, Role, Weights
 
@@ -138,8 +138,19 @@ def _describe_origin(checkpoint: Index, sources: list[Candidate]) -> Origin:
         title,
         sources[0].describe(checkpoint.whole),
         find_step=functools.partial(optimizer_states.find_step, whole),
+        versions=next(filter(None, map(_find_versions, sources[::-1])), {}),
     )
     return _add_structure(origin, model) if model.index.is_jax else origin
+
+
+def _find_versions(candidate: Candidate) -> versions.Versions:
+    whole = candidate.index.whole
+    if whole.is_jax:
+        return {}
+    holder = whole.find_container(candidate.full_location)
+    state_dict = nesting.find_subtree(whole.contents.root, holder)
+    noted = getattr(state_dict, "versions", None) or {}
+    return versions.take(noted, relative(candidate.full_location, holder))
 
 
 def _add_structure(origin: Origin, model: Candidate) -> Origin:

@@ -16,6 +16,10 @@ class Malformed(Exception):
     """The bytes are not a readable checkpoint. Whoever knows the file's name reports it."""
 
 
+class Unsupported(Malformed):
+    """The same, for a file that may well be whole. To fetch it again would not help."""
+
+
 def require(condition: object, cause: str) -> None:
     if not condition:
         raise Malformed(cause)
@@ -23,4 +27,4 @@ def require(condition: object, cause: str) -> None:
 
 def within(value: int, limit: int, what: str) -> None:
     if value > limit:
-        raise Malformed(f"it passes the limit of {limit:,} {what}")
+        raise Unsupported(f"it passes the limit of {limit:,} {what}")

@@ -102,6 +102,7 @@ def as_tensor(name: str, value: Any) -> Tensor:
 
         def load() -> np.ndarray:
             flat = value.detach().cpu().resolve_conj().resolve_neg().contiguous().reshape(-1)
+            flat = flat.as_strided(flat.shape, (1,))  # One element is contiguous at any stride.
             return flat.view(torch.uint8).numpy().view(dtype).reshape(shape)
 
         place = (value.data_ptr() or id(value), value.stride())

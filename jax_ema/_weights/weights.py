@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jax_ema._weights import dtypes, order, ties
+from jax_ema._weights import dtypes, order, ties, versions
 from jax_ema._weights.tensors import Tensor, as_tensor, cast_lazily
+from jax_ema._weights.versions import Versions
 
 Role = Literal["ema", "online", "weights"]
 Framework = Literal["pytorch", "jax"]
@@ -28,6 +29,7 @@ class Origin:
         home: The location of their model, among the names in `rest`.
         has_joined_statistics: Whether they include batch statistics that were stored apart.
         find_step: Reads the checkpoint's training step, if it has one.
+        versions: What PyTorch noted about their modules, as `versions.take` gives it.
     """
 
     folders: tuple[Path, ...] = ()
@@ -39,6 +41,7 @@ class Origin:
     home: str = ""
     has_joined_statistics: bool = False
     find_step: Callable[[], int | None] = lambda: None
+    versions: Versions = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -121,4 +124,6 @@ def as_weights(state_dict: Mapping[str, Any]) -> Weights:
         )
     tensors = {name: as_tensor(name, value) for name, value in state_dict.items()}
     is_from_module = hasattr(state_dict, "_metadata")  # As `state_dict()` marks its result.
-    return Weights(tensors, ordered=is_from_module or order.judge(tensors))
+    noted = versions.take(versions.keep_plain(getattr(state_dict, "_metadata", None)))
+    ordered = is_from_module or order.judge(tensors)
+    return Weights(tensors, ordered=ordered, _origin=Origin(versions=noted))

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,9 @@ from jax_ema._formats.torch.unpickling import Global, Instance
 from jax_ema._formats.views import view
 from jax_ema._storage import limits
 from jax_ema._storage.spans import Span
-from jax_ema._weights import dtypes, tensors
+from jax_ema._weights import dtypes, tensors, versions
 from jax_ema._weights.tensors import Opaque, Tensor, Unreadable
+from jax_ema._weights.versions import StateDict
 
 _LEAVES = (Tensor, Unreadable, str, int, float, type(None))
 _JAX_PACKAGES = ("jax", "flax", "optax", "haiku", "jax_ema")
@@ -92,6 +93,8 @@ class _Walk:
             self.met_jax |= any(
                 _is_numpy_matrix(node.get(key), found.get(key)) for key in _JAX_LEAVES
             )
+        if isinstance(node, StateDict) and node.versions:
+            return StateDict(found, versions.keep_plain(node.versions))
         return found
 
     def _describe_bytes(self, data: Span) -> Opaque | None:
@@ -152,34 +155,42 @@ class _Walk:
         return {name: value for name, value in found.items() if value is not None}
 
     def _convert_array(self, node: Instance, depth: int) -> Any:
-        kind, data, shape, is_fortran = _take_array_apart(node)
+        kind, data, shape, axes = _take_array_apart(node)
         if isinstance(data, list):  # An array of objects, as `numpy.array(a_dict)` is.
             return self.visit(data if shape else data[0], depth)
-        span, dtype = as_span(data, self.file), dtypes.BY_NAME.get(_name_dtype(kind))
+        span, dtype = as_span(data, self.file), dtypes.BY_NAME.get(name_dtype(kind))
         if dtype is None:
             return opaque.describe("numpy.ndarray", span)
-        tensor = view(span, dtype, shape[::-1] if is_fortran else shape)
+        limits.require(sorted(axes) == list(range(len(shape))), "an array's axes are damaged")
+        tensor = view(span, dtype, shape)
         tensor = dataclasses.replace(tensor, identity=object())  # Equal bytes are no tie.
         if kind.state[1] == ">":
             tensor = tensors.apply(np.ndarray.byteswap, tensor)
         if node.name == "scalar":
             return tensor.load().item()
-        return Tensor(dtype, shape, lambda: tensor.load().T.copy()) if is_fortran else tensor
+        if list(axes) == sorted(axes):
+            return tensor
+        permuted = tuple(shape[axis] for axis in axes)
+        return Tensor(dtype, permuted, lambda: tensor.load().transpose(axes).copy())
 
 
-def _take_array_apart(node: Instance) -> tuple[Any, Any, tuple[int, ...], bool]:
-    """A pickled array's type, its data, its shape and whether it is in Fortran's order."""
+def _take_array_apart(node: Instance) -> tuple[Any, Any, tuple[int, ...], Sequence[int]]:
+    """A pickled array's type, its data, the shape of that, and how to transpose it."""
     if node.name == "scalar":
         kind, data = node.args
-        return kind, data, (), False
+        return kind, data, (), ()
     if node.name == "_reconstruct":
         shape, kind, is_fortran, data = node.state[-4:]
-        return kind, data, shape, is_fortran
-    data, kind, shape, order = node.args[:4]
-    return kind, data, shape, order == "F"
+    else:
+        data, kind, shape, order, *more = node.args
+        if order == "K":  # NumPy keeps a permuted array's bytes as they lie, and adds their order.
+            return kind, data, shape, more[0]
+        is_fortran = order == "F"
+    axes = range(len(shape))
+    return (kind, data, shape[::-1], axes[::-1]) if is_fortran else (kind, data, shape, axes)
 
 
-def _name_dtype(kind: Any) -> str:
+def name_dtype(kind: Any) -> str:
     code = kind.args[0]
     if isinstance(code, Global):  # One of ml_dtypes.
         return code.name
@@ -229,6 +240,8 @@ def _read_state(node: Instance) -> Any:
     state = node.state
     if node.name == "_reconstruct_persistent_obj":  # NVlabs' networks carry their state here.
         state = getattr(node.args[0], "entries", node.args[0])["state"]
+    if node.name == "reduce_graph_module":  # As torch.fx's do.
+        state = node.args[0]
     if isinstance(state, tuple) and len(state) == 2 and isinstance(state[1], dict):
         own, slots = state  # Python's own form, for a class that has slots.
         if own is None or isinstance(own, dict):

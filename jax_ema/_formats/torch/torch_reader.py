@@ -10,12 +10,14 @@ import numpy as np
 from jax_ema._errors import CheckpointError
 from jax_ema._formats import zips
 from jax_ema._formats.torch import objects
+from jax_ema._formats.torch.joblib_arrays import JoblibMachine
 from jax_ema._formats.torch.unpickling import Global, Instance, Machine, unpickle
 from jax_ema._formats.views import view
 from jax_ema._storage import limits
 from jax_ema._storage.spans import Span
 from jax_ema._weights import dtypes, tensors
 from jax_ema._weights.tensors import Tensor, Unreadable
+from jax_ema._weights.versions import StateDict
 
 METADATA_FILE = "jax_ema.json"
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -80,6 +82,11 @@ def _require_saved_object(members: Collection[str], path: Path | None) -> None:
             f"{path} is a TorchScript program. Save its state_dict() with torch.save, and "
             "pass that."
         )
+    if "archive_format" in members or "serialized_exported_program.json" in members:
+        raise CheckpointError(
+            f"{path} is a program from torch.export. Save torch.export.load(path).state_dict with "
+            "torch.save, and pass that."
+        )
     limits.require(members, "it is an empty zip archive")
     if "data.pkl" not in members:
         raise CheckpointError(
@@ -91,7 +98,7 @@ def _require_saved_object(members: Collection[str], path: Path | None) -> None:
 def read_pickle(file: Span, machine: type[Machine] = Machine) -> tuple[Any, bool]:
     """The saved object, and whether it held any of JAX's."""
     with file.open() as stream:
-        root = unpickle(file, stream, _makers(file))
+        root = unpickle(file, stream, _makers(file), machine=JoblibMachine)
         if type(root) is int and root == LEGACY_MAGIC:
             root = _read_legacy(file, stream, _makers(file), machine)
     return objects.plain(root, file)
@@ -110,7 +117,8 @@ def _read_legacy(
         if pid[0] == "module":
             return pid[1]
         _, kind, key, _, count, *views = pid
-        limits.require(not any(views), "it has storage views, from before PyTorch 0.4")
+        if any(views):
+            raise limits.Unsupported("it has storage views, from before PyTorch 0.4. Save it again")
         limits.require(type(count) is int and type(key) in (str, int), "a storage is malformed")
         dtype = _STORAGE_TYPES.get(kind.name)
         width = _QUANTIZED_WIDTHS[kind.name] if dtype is None else dtype.itemsize
@@ -127,7 +135,13 @@ def _read_legacy(
     return root
 
 
-_QUANTIZED_WIDTHS = {"QInt8Storage": 1, "QUInt8Storage": 1, "QInt32Storage": 4}
+_QUANTIZED_WIDTHS = {
+    "QInt8Storage": 1,
+    "QUInt8Storage": 1,
+    "QInt32Storage": 4,
+    "QUInt4x2Storage": 1,
+    "QUInt2x4Storage": 1,
+}
 
 
 def _tensor(
@@ -183,7 +197,8 @@ def _first(value: Any, *rest: Any) -> Any:
 
 
 def _mapping(pairs: Any = ()) -> dict[Any, Any]:
-    return {k: v for k, v in pairs if isinstance(k, str | int)} if type(pairs) is list else {}
+    pairs = pairs if type(pairs) is list else ()
+    return StateDict({key: value for key, value in pairs if isinstance(key, str | int)})
 
 
 _MAKERS: dict[str, Callable[..., Any]] = {
@@ -205,6 +220,7 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     "collections.OrderedDict": _mapping,
     "builtins.set": lambda members=(): members,
     "__builtin__.set": lambda members=(): members,
+    "__builtin__.bytes": lambda data=b"": data,  # How protocol 2 spells empty bytes.
     "_codecs.encode": lambda text, encoding: text.encode("latin1"),
 }
 

@@ -12,6 +12,7 @@ from jax_ema._formats import views
 from jax_ema._formats.torch.torch_reader import METADATA_FILE
 from jax_ema._weights import dtypes, tensors
 from jax_ema._weights.tensors import Tensor
+from jax_ema._weights.versions import StateDict
 
 _ALIGNMENT = 64  # What torch.load(mmap=True) expects of each record.
 
@@ -45,11 +46,14 @@ def write_records(stream: BinaryIO, records: Iterable[tuple[str, Any]]) -> None:
 def _opcodes(node: Any, storages: dict[Hashable, tuple[int, Tensor]]) -> Iterator[bytes]:
     """The standard pickler would import torch to check the names that it writes."""
     if isinstance(node, dict):
-        yield pickle.EMPTY_DICT
+        yield _new_ordered_dict() if isinstance(node, StateDict) else pickle.EMPTY_DICT
         for key, value in node.items():
             yield _atom(key)
             yield from _opcodes(value, storages)
             yield pickle.SETITEM
+        if isinstance(node, StateDict):
+            yield from _opcodes({"_metadata": node.versions}, storages)
+            yield pickle.BUILD
     elif isinstance(node, list):
         yield pickle.EMPTY_LIST
         for value in node:
@@ -72,11 +76,15 @@ def _tensor(tensor: Tensor, key: int) -> bytes:
         _tuple(*map(_atom, tensor.shape)),
         _tuple(*map(_atom, views.row_major(tensor.shape))),
         _atom(False),
-        _global("collections", "OrderedDict") + _tuple() + pickle.REDUCE,
+        _new_ordered_dict(),
         b"" if typed else _global("torch", tensor.dtype.name),
     )
     maker = "_rebuild_tensor_v2" if typed else "_rebuild_tensor_v3"
     return _global("torch._utils", maker) + arguments + pickle.REDUCE
+
+
+def _new_ordered_dict() -> bytes:
+    return _global("collections", "OrderedDict") + _tuple() + pickle.REDUCE
 
 
 def _atom(value: str | int | float | None) -> bytes:

@@ -7,6 +7,7 @@ from typing import Any, BinaryIO, ClassVar
 
 from jax_ema._storage import limits
 from jax_ema._storage.spans import Span
+from jax_ema._weights.versions import StateDict
 
 _INLINE_BYTES = 4096
 
@@ -92,7 +93,7 @@ class Machine(pickle._Unpickler):
             if not count % 4096:
                 limits.within(len(self.metastack), limits.PICKLE_STACK // 100, "levels of nesting")
                 limits.within(len(self.stack), limits.PICKLE_STACK, "objects held at once")
-        raise limits.Malformed(f"it passes the limit of {limits.PICKLE_OPCODES:,} pickle opcodes")
+        raise limits.Unsupported(f"it passes the limit of {limits.PICKLE_OPCODES:,} pickle opcodes")
 
     def find_class(self, module: str, name: str, /) -> Global:
         return Global(module, name)
@@ -118,6 +119,8 @@ class Machine(pickle._Unpickler):
         state = self.stack.pop()
         if isinstance(self.stack[-1], Instance):
             self.stack[-1].state = state
+        elif isinstance(self.stack[-1], StateDict) and isinstance(state, dict):
+            self.stack[-1].versions = state.get("_metadata")
 
     def _marked(self) -> list[Any]:
         items: list[Any] = self.pop_mark()  # type: ignore[attr-defined]
@@ -126,7 +129,7 @@ class Machine(pickle._Unpickler):
     def _store(self, items: list[Any]) -> None:
         target = self.stack[-1]
         target = target.entries if isinstance(target, Instance) else target
-        limits.require(type(target) is dict, "its pickle is damaged")
+        limits.require(isinstance(target, dict), "its pickle is damaged")
         target.update(zip(map(_key, items[::2]), items[1::2], strict=True))
 
     def _set_item(self) -> None:

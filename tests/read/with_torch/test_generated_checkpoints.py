@@ -1,6 +1,8 @@
 """A seeded property: no change of form changes the answer in silence."""
 
+import contextlib
 import random
+import signal
 import warnings
 
 import pytest
@@ -146,3 +148,61 @@ def test_a_second_average_is_listed_and_never_chosen_in_silence(tmp_path, key):
         found, said = take(file)
         assert len(jax_ema.read(file).names) == 2, seed
         assert found is None or (is_the_average(found) and key in "".join(said)), seed
+
+
+def make_odd_names(rng):
+    parts = ["", "", "a", "0", "layers[0]", "['w']", "weight", "é", " ", "/", "b/c", "*"]
+    names = (".".join(rng.choices(parts, k=rng.randint(1, 4))) for _ in range(100))
+    start = rng.choice(["", "", ".", ".net."])
+    return list(dict.fromkeys(start + name for name in names if name))[: len(P)]
+
+
+@contextlib.contextmanager
+def at_most(seconds):
+    """Of this process's own time, so that a busy machine does not count."""
+
+    def stop(*args):
+        pytest.fail("It hangs.")
+
+    old = signal.signal(signal.SIGVTALRM, stop)
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, old)
+
+
+@pytest.mark.parametrize("change", ["none", "safetensors", "with decoys"])
+def test_names_with_empty_parts_keep_their_spelling(tmp_path, change):
+    for seed in range(80):
+        rng = random.Random(seed)
+        names = make_odd_names(rng)
+        trained, average = (dict(zip(names, copy.values(), strict=True)) for copy in (P, E))
+        files = HARMLESS_CHANGES[change]({"model": trained, "ema": average}, rng)
+        folder = save_folder(tmp_path / str(seed), files)
+        with at_most(20):
+            ckpt = jax_ema.read(folder / next(iter(files)))
+            assert_equal(ckpt.ema(), average)
+            assert_equal(ckpt.online(), trained)
+            assert sum(part.tensors for part in ckpt.parts) == count_tensors(files), seed
+            is_fit_for_orbax = not any(name.endswith("/") for name in names)
+            target = folder / (
+                "out" + rng.choice([".pt", ".safetensors", ""] if is_fit_for_orbax else [".pt"])
+            )
+            jax_ema.write(target, ckpt.ema())
+            assert_equal(jax_ema.read(target).ema(), average)
+
+
+@pytest.mark.parametrize("key", ["ema.", ".ema", "run..ema", "..", "."])
+def test_a_copy_under_a_key_with_an_empty_part(tmp_path, key):
+    torch.save({"model": P, key: E}, tmp_path / "run.pt")
+    with at_most(20):
+        found, _ = take(tmp_path / "run.pt")
+    assert is_the_average(found) if "ema" in key else found is None or len(found) == len(P)
+
+
+def test_a_tensor_without_a_name_is_not_dropped_in_silence(tmp_path):
+    torch.save({"ema": E | {"": torch.ones(3)}}, tmp_path / "run.pt")
+    with pytest.raises(CheckpointError, match="its key is empty"):
+        jax_ema.read(tmp_path / "run.pt").ema()
