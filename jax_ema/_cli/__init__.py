@@ -3,6 +3,7 @@
 import atexit
 import gc
 import io
+import os
 import sys
 import warnings
 
@@ -25,7 +26,13 @@ def main() -> None:
         warnings.simplefilter("default", EmaWarning)
         warnings.showwarning = lambda message, *_, **__: display.complain("warning", message)
         try:
-            app(prog_name="jax-ema")
+            try:
+                app(prog_name="jax-ema")
+            finally:
+                sys.stdout.flush()
+        except BrokenPipeError:  # As under `| head`. Python would try to flush again as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(1)
         except (ArgumentError, CheckpointError, OSError) as error:
             display.complain("error", error)
             sys.exit(2 if isinstance(error, ArgumentError) else 1)

@@ -222,7 +222,7 @@ def posthoc(
     reading: Reading,
     folder: Annotated[
         str,
-        typer.Argument(help="A run's checkpoints, or snapshots of jax_ema, ema-pytorch or EDM2."),
+        typer.Argument(help="A run's checkpoints, or snapshots of jax_ema, PostHocEMA or EDM2."),
     ],
     dst: Target,
     sigma_rel: Annotated[float | None, typer.Option(help="The width of a power profile.")] = None,
@@ -231,7 +231,7 @@ def posthoc(
         int | None, typer.Option(min=1, help="By default the last snapshot's.")
     ] = None,
     stored_sigma_rel: Annotated[
-        list[float] | None, typer.Option(help="For ema-pytorch: once for each stored average.")
+        list[float] | None, typer.Option(help="For PostHocEMA: once for each stored average.")
     ] = None,
     update_every: Annotated[int | None, typer.Option(min=1, help="For PostHocEMA.")] = None,
     update_after_step: Annotated[

@@ -1,11 +1,14 @@
 """Reads ranges of a remote file: small ones through a cache, large ones several at once."""
 
 import collections
+import copy
 import functools
+import os
 import threading
 import time
+import weakref
 from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -19,11 +22,23 @@ AT_ONCE = 6
 _BLOCK_BYTES = 2**12
 _KEPT_PARTS, _KEPT_BLOCKS = 2 * AT_ONCE + 2, 256
 _TRIES = 4
+_OPEN: "weakref.WeakSet[RemoteFile]" = weakref.WeakSet()
 
 
 @functools.cache
 def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(AT_ONCE, "jax_ema")
+
+
+def _start_anew_after_fork() -> None:
+    """A child has none of its parent's threads, and fsspec's drivers refuse to serve it."""
+    _pool.cache_clear()
+    for file in _OPEN:
+        file.start_anew()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_anew_after_fork)
 
 
 class Replaced(CheckpointError):
@@ -54,6 +69,11 @@ class RemoteFile:
                 self.size = len(data)
         self._has_tag = bool(_find_tag(info)) or addresses.scheme(path) == "hf"
         self._tail = b"" if self._has_tag else self._fetch_tail()
+        _OPEN.add(self)
+
+    def start_anew(self) -> None:
+        self.path, self._lock = copy.copy(self.path), threading.Lock()  # A copy has a new driver.
+        self._parts = collections.OrderedDict()
 
     def require_unchanged(self) -> None:
         if addresses.scheme(self.path) == "hf":  # There, a commit is named.
@@ -106,12 +126,16 @@ class RemoteFile:
             held: list[tuple[Range, Any]] = [*self._parts.items(), *self._blocks.items()]
         for (low, high), data in held:
             if low <= at < high:
-                if not isinstance(data, Future):
-                    return low, data
-                if data.exception() is not None:  # A later read may have better luck.
-                    self.release()
-                return low, data.result()
+                return low, self._await(data, low, high) if isinstance(data, Future) else data
         return None
+
+    def _await(self, part: Future[bytes], start: int, end: int) -> bytes:
+        try:
+            if part.exception() is not None:  # A later read may have better luck.
+                self.release()
+            return part.result()
+        except CancelledError:  # Another thread's requests have pushed it out.
+            return self._fetch_part(start, end)
 
     def _get(self, at: int, end: int) -> tuple[int, bytes]:
         if end - at > 16 * _BLOCK_BYTES:
@@ -119,7 +143,7 @@ class RemoteFile:
                 end = min([end, *(low for low, _ in self._parts if low > at)])
             starts = range(at, end, PART_BYTES)[:AT_ONCE]
             self.request((low, min(low + PART_BYTES, end)) for low in starts)
-            return self._find(at) or self._get(at, end)
+            return self._find(at) or (at, self._fetch_part(at, min(at + PART_BYTES, end)))
         # A zip file's directory is found backwards from its end.
         low = max(0, min(at, self.size - _BLOCK_BYTES))
         data = self._fetch(low, min(self.size, max(end, low + _BLOCK_BYTES)))

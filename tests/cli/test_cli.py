@@ -300,3 +300,15 @@ def test_a_list_of_names_as_editors_save_it(cli, encoding):
 def test_diff_calls_nothing_equal_that_it_cannot_compare():
     a, b = {"x": np.ones(2), "y": np.ones(2)}, {"y": np.ones(3), "z": np.ones(2)}
     assert jax_ema.diff(a, b) == dict.fromkeys("xyz", (np.inf, np.inf))
+
+
+def test_a_closed_pipe_is_quiet(tmp_path):
+    jax_ema.write(tmp_path / "a.safetensors", {"w": np.ones(2, "f4")})
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "jax_ema", "inspect", tmp_path / "a.safetensors"]
+    for unbuffered in ("", "1"):
+        environment = os.environ | {"PYTHONUNBUFFERED": unbuffered}
+        done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, env=environment)
+        assert (done.returncode, done.stderr) == (1, b"")
+    os.close(writer)

@@ -1,11 +1,14 @@
 """http URLs, against a server on the loopback address; and the Hub's cache, offline."""
 
 import base64
+import concurrent.futures
 import copy
 import email.utils
 import http.server
 import os
 import re
+import subprocess
+import sys
 import threading
 import traceback
 import urllib.parse
@@ -18,6 +21,8 @@ from torch_support import Model, assert_equal
 
 import jax_ema
 from jax_ema import CheckpointError, pytorch
+from jax_ema._formats import prefetching
+from jax_ema._storage import remote
 
 OLD, NEW = Model(0, width=200).state_dict(), Model(1, width=200).state_dict()
 QUERY = "sig=hush%2Fhush%3D%3d&name=a+b%20c-EMA.ckpt"
@@ -147,3 +152,34 @@ def test_values_are_checked_over_a_network_too(server):
         torch.save({"model": first, "ema": second, "opt": optimizer.state_dict()}, "run.pt")
         with pytest.raises(CheckpointError, match=words):
             jax_ema.read(f"http://{server.host}/run.pt").ema()
+
+
+FORKED = """
+import multiprocessing, sys, jax_ema
+weights = jax_ema.read(sys.argv[1]).weights()
+first = weights["blocks.0.weight"]  # The requests for the next ones are under way.
+def read():
+    for own in (weights, jax_ema.read(sys.argv[1]).weights()):
+        print(float(own["blocks.1.weight"][-1, -1]), flush=True)
+child = multiprocessing.get_context("fork").Process(target=read)
+child.start()
+child.join(60)
+child.kill()
+"""
+
+
+def test_a_forked_child_reads_what_its_parent_opened_and_opens_more(server):
+    torch.save(OLD, "a.pt")
+    command = [sys.executable, "-c", FORKED, f"http://{server.host}/a.pt"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout.split() == [str(OLD["blocks.1.weight"][-1, -1].item())] * 2, done.stderr
+
+
+def test_many_threads_read_one_file(server, monkeypatch):
+    for module in (remote, prefetching):
+        monkeypatch.setattr(module, "PART_BYTES", 2**16)
+    tensors = {f"l{i}.weight": torch.full((256, 128), float(i)) for i in range(64)}
+    torch.save(tensors, "a.pt")
+    weights = jax_ema.read(f"http://{server.host}/a.pt").weights()
+    with concurrent.futures.ThreadPoolExecutor(32) as pool:
+        assert_equal(dict(zip(weights, pool.map(weights.get, weights), strict=True)), tensors)
