@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from jax_ema._convert.matching import Edits
-from jax_ema._core import paths, selecting, taking
+from jax_ema._core import paths, placement, selecting, taking
 from jax_ema._core import state as states
 from jax_ema._orbax import restoring, saving
 from jax_ema._orbax.changes import Changes
@@ -24,6 +24,7 @@ __all__ = ["adopt", "load_ema", "restore", "save"]
 _Tree = TypeVar("_Tree")
 
 
+@placement.transfers
 def save(path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False) -> None:
     """Saves a pytree as one ordinary Orbax checkpoint, and waits for it.
 
@@ -38,7 +39,7 @@ def save(path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False) ->
     Raises:
         CheckpointError: The folder exists, holds other files, or is being written.
     """
-    saving.begin_save(path, tree, overwrite=overwrite, metadata=_describe_misplaced(tree))()
+    saving.save(path, tree, overwrite=overwrite, metadata=_describe_misplaced(tree))
 
 
 def _describe_misplaced(tree: Any) -> dict[str, Any] | None:
@@ -48,6 +49,7 @@ def _describe_misplaced(tree: Any) -> dict[str, Any] | None:
     return {"misplaced": found} if found else None
 
 
+@placement.transfers
 def restore(
     path: str | os.PathLike[str],
     like: _Tree,
@@ -106,6 +108,7 @@ def restore(
     return join(restoring.restore(Stored(path, step), like, changes))
 
 
+@placement.transfers
 def adopt(
     path: str | os.PathLike[str],
     like: _Tree,
@@ -142,6 +145,7 @@ def adopt(
     return join(restoring.restore(stored, like, changes))
 
 
+@placement.transfers
 def load_ema(
     path: str | os.PathLike[str],
     like: Any = None,

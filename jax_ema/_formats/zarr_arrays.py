@@ -13,10 +13,24 @@ import tensorstore
 
 from jax_ema._errors import CheckpointError
 from jax_ema._formats.orbax import folders
-from jax_ema._storage import addresses, limits
+from jax_ema._storage import addresses, failures, limits
 from jax_ema._storage.remote import Replaced
 from jax_ema._storage.spans import Span
 from jax_ema._weights.tensors import Tensor
+
+
+@functools.cache
+def _get_first_user() -> int:
+    return os.getpid()
+
+
+def require_no_fork(folder: Path) -> None:
+    """TensorStore ends a forked child that uses it after its parent has."""
+    if _get_first_user() != os.getpid():
+        raise failures.Unavailable(
+            f"A forked process cannot use {folder}, since its parent has used TensorStore. Start "
+            'the process with "spawn", or read the weights before the fork.'
+        )
 
 
 def open_store(folder: Path) -> Any:
@@ -90,7 +104,7 @@ def _require_memory(size: int, checkpoint: Path) -> None:
             raise MemoryError
         np.empty(size, np.uint8)
     except MemoryError:
-        raise CheckpointError(
+        raise failures.Unavailable(
             f"{checkpoint} declares an array of {size:,} bytes, which does not fit in memory. If "
             "that size is right, read it on a larger machine, or sharded with load_ema."
         ) from None
@@ -98,12 +112,14 @@ def _require_memory(size: int, checkpoint: Path) -> None:
 
 @contextlib.contextmanager
 def reading(checkpoint: Path, witness: Span) -> Iterator[None]:
-    """Reports a replacement as that, and any other failure as damage."""
+    """Reports a replacement as that, and a failure that has no cause outside as damage."""
+    require_no_fork(checkpoint)
     try:
         yield
     except CheckpointError:
         raise
     except Exception as error:  # A damaged index or store raises nearly any type.
+        failures.raise_if_outside(checkpoint, error)
         raise folders.damaged(checkpoint, error) from error
     finally:
         try:

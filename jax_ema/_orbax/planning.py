@@ -183,8 +183,8 @@ def list_stored_moments(match: Match) -> set[Path]:
 
 def _holds(like: Any, stored: Any) -> bool:
     """Whether the target's type can hold every value of the stored one."""
-    if not placement.is_array(like):
-        return True  # A Python number is replaced by what was stored.
+    if not placement.is_array(like) or isinstance(like, str):
+        return True  # A Python number or a string is replaced by what was stored.
     if not placement.is_array(stored):
         return not isinstance(stored, str) and (isinstance(stored, int) or blend.is_averaged(like))
     dtype = like.dtype if isinstance(like, np.ndarray | np.generic) else jnp.result_type(like.dtype)

@@ -11,13 +11,15 @@ from typing import Any
 
 import jax
 import numpy as np
+import tensorstore
 from jax.experimental import multihost_utils
 from orbax.checkpoint import v1 as ocp
 
 from jax_ema._core import paths, placement
-from jax_ema._errors import CheckpointError, listing
-from jax_ema._formats.orbax import plain_paths, swapping
-from jax_ema._orbax import streaming
+from jax_ema._errors import CheckpointError, describe, listing
+from jax_ema._formats import zarr_arrays
+from jax_ema._formats.orbax import empty_arrays, plain_paths, swapping
+from jax_ema._orbax import interrupts, streaming
 from jax_ema._storage import addresses, files, locks
 from jax_ema._weights.tensors import Tensor
 
@@ -28,9 +30,17 @@ def clashes(stored_paths: Iterable[paths.Path]) -> str:
     """Lists the leaves that Orbax keeps under one dotted name, each overwriting the other."""
     groups = collections.defaultdict(list)
     for path in stored_paths:
-        groups[".".join(path)].append(str(list(path)))
+        groups[".".join(path).removesuffix("/")].append(str(list(path)))
     lines = (" and ".join(group) for group in groups.values() if len(group) > 1)
     return listing("Orbax stores these under one name; rename one of each pair", lines)
+
+
+def save(
+    address: addresses.Address, tree: Any, *, overwrite: bool, metadata: dict[str, Any] | None
+) -> None:
+    """`begin_save`, and the wait for it."""
+    with interrupts.held_back():
+        begin_save(address, tree, overwrite=overwrite, metadata=metadata)()
 
 
 def begin_save(
@@ -48,11 +58,14 @@ def begin_save(
     """
     path, (tree, _) = addresses.absolute(address), paths.split_nnx(tree)
     require_reachable(path)
+    zarr_arrays.require_no_fork(path)
     _require_plain_path(path)
     _check(path, tree)
     tree = jax.tree.map(lambda leaf: _array_if_numpy_scalar(placement.read_ref(leaf)), tree)
     if jax.process_count() > 1:
         tree = jax.tree.map(_host_copy_if_local, tree)
+    tree, empty = _take_empty_arrays(tree)
+    metadata = (metadata or {}) | empty_arrays.describe(empty)
     is_first = jax.process_index() == 0
 
     with contextlib.ExitStack() as stack, explain_errors(path, _UNCHANGED):
@@ -69,9 +82,9 @@ def begin_save(
             home = stack.enter_context(plain_paths.reach(home))
         with _discarding_on_error(draft, path, is_first):
             is_lazy = any(isinstance(leaf, Tensor) for leaf in jax.tree.leaves(tree))
-            save = streaming.save if is_lazy else ocp.save_async
-            custom = metadata and {"jax_ema": metadata}
-            writing = save(str(home / draft.name), tree, custom_metadata=custom)
+            write = streaming.save if is_lazy else ocp.save_async
+            custom = {"jax_ema": metadata} if metadata else None
+            writing = write(str(home / draft.name), tree, custom_metadata=custom)
         held = stack.pop_all()
 
     def commit() -> None:
@@ -92,15 +105,12 @@ def begin_save(
     worker = concurrent.futures.ThreadPoolExecutor(1, "jax_ema")
     committed = worker.submit(commit)
     worker.shutdown(wait=False)
+    interrupts.finish_before_exit(committed)
     return functools.partial(_wait, path, committed)
 
 
 def _wait(path: Path, committed: concurrent.futures.Future[None]) -> None:
-    try:
-        concurrent.futures.wait([committed])
-    except KeyboardInterrupt:  # Orbax cannot be stopped, and fails badly while Python exits.
-        concurrent.futures.wait([committed])
-        raise
+    concurrent.futures.wait([committed])
     once(path, committed.result)
     committed.result()
 
@@ -145,10 +155,36 @@ def _check(path: Path, tree: Any) -> None:
     leaves = {paths.spell(key): leaf for key, leaf in jax.tree.leaves_with_path(tree)}
     if not leaves or () in leaves:
         raise CheckpointError(f"Cannot save {path}: pass a dict or another tree of arrays.")
-    empty = [paths.show(p) for p, leaf in leaves.items() if 0 in getattr(leaf, "shape", ())]
-    problems = clashes(leaves) + listing("Orbax cannot store empty arrays; leave these out", empty)
-    if problems:
+    if ("/",) in leaves or ("",) in leaves:
+        raise CheckpointError(
+            f"Cannot save {path}: Orbax cannot store the key '/' or ''. Rename it."
+        )
+    unfit = (f"{paths.show(p)}: {describe(x)}" for p, x in leaves.items() if not _is_storable(x))
+    if problems := clashes(leaves) + listing(
+        "Orbax cannot store these; make them plain arrays", unfit
+    ):
         raise CheckpointError(f"Cannot save {path}.{problems}")
+
+
+def _is_storable(leaf: Any) -> bool:
+    """Orbax refuses other objects at once. It drops a mask, and finds a lacking dtype too late."""
+    if isinstance(leaf, str) or placement.is_key(leaf):
+        return True
+    if isinstance(leaf, np.ma.MaskedArray):
+        return False
+    if isinstance(leaf, int | bytes):
+        leaf = np.asarray(leaf)
+    return not placement.is_array(leaf) or hasattr(tensorstore, getattr(leaf.dtype, "name", "?"))
+
+
+def _take_empty_arrays(tree: Any) -> tuple[Any, dict[str, Any]]:
+    """The tree with None in their places, and those arrays by their dotted names."""
+    empty = {
+        ".".join(paths.spell(key)): placement.describe_stored(leaf)
+        for key, leaf in jax.tree.leaves_with_path(tree)
+        if empty_arrays.is_empty(leaf)
+    }
+    return jax.tree.map(lambda leaf: None if empty_arrays.is_empty(leaf) else leaf, tree), empty
 
 
 def _host_copy_if_local(leaf: Any) -> Any:

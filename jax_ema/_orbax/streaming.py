@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
+from jax_ema._orbax import interrupts
 from jax_ema._weights.tensors import Tensor
 
 _BATCH_BYTES = 2**24
@@ -16,14 +17,24 @@ _EAGER = (jax.Array, np.ndarray, int, float, str)  # A model's random keys and s
 
 
 class _Handler(ocp.type_handlers.NumpyHandler):
+    """It keeps an error for later. Orbax would raise it at once, while its other writes go on."""
+
+    error: Exception | None = None
+
     async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
         ends = itertools.accumulate(tensor.nbytes for tensor in values)
         rows = zip(ends, values, infos, args, strict=True)
         for _, batch in itertools.groupby(rows, lambda row: row[0] // _BATCH_BYTES):
             _, tensors, their_infos, their_args = zip(*batch, strict=True)
-            writes = await super().serialize([t.load() for t in tensors], their_infos, their_args)
+            try:
+                interrupts.stop_if_asked()
+                arrays = [tensor.load() for tensor in tensors]
+            except Exception as error:
+                self.error = error
+                break
+            writes = await super().serialize(arrays, their_infos, their_args)
             await asyncio.gather(*(asyncio.to_thread(write.result) for write in writes))
-            del writes
+            del arrays, writes
         return []
 
 
@@ -38,6 +49,10 @@ def save(path: str, tree: Any, custom_metadata: Any) -> None:
         ocp.args.PyTreeSave,
         ocp.PyTreeCheckpointHandler(use_zarr3=True, type_handler_registry=types),
     )
-    with ocp.Checkpointer(ocp.CompositeCheckpointHandler(handler_registry=items)) as checkpointer:
-        state = ocp.args.Composite(state=ocp.args.PyTreeSave(tree))
-        checkpointer.save(path, args=state, custom_metadata=custom_metadata)
+    try:
+        with ocp.Checkpointer(ocp.CompositeCheckpointHandler(handler_registry=items)) as saver:
+            state = ocp.args.Composite(state=ocp.args.PyTreeSave(tree))
+            saver.save(path, args=state, custom_metadata=custom_metadata)
+    finally:
+        if handler.error is not None:
+            raise handler.error from handler.error.__cause__

@@ -15,6 +15,7 @@ from jax_ema._read.checkpoint import Checkpoint
 from jax_ema._read.decide import decide
 from jax_ema._read.evidence import Evidence
 from jax_ema._storage import addresses, hub, spans
+from jax_ema._storage.failures import Unavailable
 from jax_ema._weights import dtypes, progress
 from jax_ema._weights.tensors import Shape
 
@@ -45,6 +46,8 @@ def open_series(
     paths = paths[-last:] if last else paths
     patterns = set(map(_name_pattern, series))
     for path in filter(lambda path: _name_pattern(path) in patterns, damaged):
+        if isinstance(damaged[path], Unavailable):
+            raise damaged[path]
         if last and _lies_among(path, paths, is_open_ended=step is None):
             raise CheckpointError(
                 f"{damaged[path]}\nIt is one of the last {last}. To merge the others, name each."
@@ -177,7 +180,7 @@ def _open_all(
             opened[path] = narrow_to_params(read(path))
         except CheckpointError as error:
             damaged[path] = error
-    reasons = [error for error in damaged.values() if type(error) is CheckpointError]
+    reasons = [error for error in damaged.values() if type(error) in (CheckpointError, Unavailable)]
     if reasons and not opened:
         raise reasons[0]
     return {path: ckpt for path, ckpt in opened.items() if _rank(ckpt)}, damaged

@@ -12,8 +12,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from jax_ema._errors import CheckpointError
-from jax_ema._storage import addresses
-from jax_ema._storage.limits import Malformed, require, within
+from jax_ema._storage import addresses, failures
+from jax_ema._storage.limits import Malformed, Unsupported, require, within
 from jax_ema._storage.remote import RemoteFile, Replaced
 
 
@@ -24,9 +24,12 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except CheckpointError:
         raise
-    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
         raise CheckpointError(f"Cannot open {path}: {error.strerror}. {_advise(path)}") from error
+    except Unsupported as error:
+        raise CheckpointError(f"Cannot read {path}: {error}.") from error
     except Exception as error:  # On damaged input, pickle, zipfile and zlib raise nearly any type.
+        failures.raise_if_outside(path, error)
         cause = str(error) if isinstance(error, Malformed) else f"it is damaged ({error!r:.200})"
         raise CheckpointError(
             f"Cannot read {path}: {cause}. Download or save the checkpoint again."

@@ -19,7 +19,7 @@ from jax_ema._layouts import table
 from jax_ema._layouts.builders import Export
 from jax_ema._storage import addresses
 from jax_ema._storage.atomic_write import refuse_to_replace, replace_files
-from jax_ema._weights import order, wrappers
+from jax_ema._weights import order, versions, wrappers
 from jax_ema._weights.tensors import Tensor
 from jax_ema._weights.weights import Weights, as_weights
 from jax_ema._write import base_files, bases, metadata, peft, pretrained
@@ -139,7 +139,7 @@ def _write_orbax(path: Path, weights: Weights, overwrite: bool) -> None:
 
     stored = metadata.for_weights(weights) | metadata.for_ties(weights.tensors) | {"ordered": False}
     tree = weights._origin.nest(weights.tensors)
-    saving.begin_save(path, tree, overwrite=overwrite, metadata=stored)()
+    saving.save(path, tree, overwrite=overwrite, metadata=stored)
 
 
 def _write_folder(job: pretrained.Job, layout: str, overwrite: bool) -> None:
@@ -187,6 +187,9 @@ def _write_file(
 ) -> None:
     root, stored = _arrange(first, trained, layout)
     if path.suffix.lower() in TORCH_SUFFIXES:
+        copies = [one for one in (first, trained) if one is not None]
+        noted = first._origin.versions or copies[-1]._origin.versions
+        root = versions.attach(root, noted, *(one.tensors for one in copies))
         files = file_plans.as_torch(path, root, stored)
     else:
         entries, stored["containers"] = nesting.flatten(root)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_ema import pytorch, schedules
 from jax_ema._convert import loading
-from jax_ema._core import readers
+from jax_ema._core import placement, readers
 from jax_ema._core.decay import Decay, as_schedule, whole
 from jax_ema._errors import ArgumentError, CheckpointError, listing, warn
 from jax_ema._index import nesting
@@ -33,6 +33,7 @@ class Width(float):
     """A `sigma_rel`. As a target, it is the power schedule of that width, and no decay."""
 
 
+@placement.transfers
 def fit(folder: Folder, decay: Target, *, count: int | None = None) -> Fit:
     """How well the snapshots give a target. Of their weights, it reads only a sample.
 
@@ -50,6 +51,7 @@ def fit(folder: Folder, decay: Target, *, count: int | None = None) -> Fit:
     return fits(as_run(folder), [decay], count)[0]
 
 
+@placement.transfers
 def reconstruct(
     folder: Folder,
     decay: Target | Sequence[Target] | Mapping[Any, Target],
@@ -91,6 +93,7 @@ def reconstruct(
     return make(decay) if isinstance(decay, list | tuple) else make([decay])[0]
 
 
+@placement.transfers
 def weights(
     folder: Folder, decay: Target, *, count: int | None = None, max_error: float = MAX_ERROR
 ) -> Weights:

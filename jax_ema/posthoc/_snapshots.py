@@ -16,7 +16,7 @@ from jax_ema._core import state as states
 from jax_ema._core.decay import Decay, Schedule, by_name
 from jax_ema._core.paths import Path
 from jax_ema._errors import CheckpointError
-from jax_ema._orbax import saving
+from jax_ema._orbax import interrupts, saving
 from jax_ema._storage import addresses
 from jax_ema.posthoc import _records
 from jax_ema.posthoc._keeper import Keeper
@@ -61,6 +61,7 @@ class Snapshots:
         CheckpointError: The folder holds other checkpoints, or another run is saving to it.
     """
 
+    @placement.transfers
     def __init__(
         self,
         folder: str | os.PathLike[str],
@@ -85,7 +86,6 @@ class Snapshots:
             self._once(lambda: self._keeper.restart_from(count, fingerprint))
 
     def __enter__(self) -> Self:
-        self._once(self._keeper.claim)
         self._is_entered, self._keeper.is_idle = True, False
         return self
 
@@ -96,17 +96,20 @@ class Snapshots:
         finally:
             self._keeper.release()
 
+    @placement.transfers
     def wait(self) -> None:
         """Waits until the last snapshot is on disk, and raises if saving it failed."""
         pending, self._pending = self._pending, None
         try:
             if pending:
                 count, finish = pending
-                finish()
-                self._once(lambda: self._keeper.add(count))
+                with interrupts.held_back():
+                    finish()
+                    self._once(lambda: self._keeper.add(count))
         finally:
             self._keeper.is_idle = not self._is_entered
 
+    @placement.transfers
     def save(self, state: Any) -> None:
         """Starts saving the averages in `state`, which may be donated as soon as this returns.
 
@@ -137,15 +140,16 @@ class Snapshots:
         record = _records.Record(count, profiles, epsilon, fingerprint, keeper.serial + 1, unknown)
         if self._once(lambda: keeper.is_repeat(record)):
             return
-        self._once(lambda: keeper.begin(count))
-        finish = saving.begin_save(
-            self._folder / str(count),
-            tree,
-            overwrite=True,
-            metadata=record.encode(),
-            before_swap=functools.partial(keeper.make_room, count),
-        )
-        self._pending, keeper.is_idle = (count, finish), False
+        with interrupts.held_back():
+            self._once(lambda: keeper.begin(count))
+            finish = saving.begin_save(
+                self._folder / str(count),
+                tree,
+                overwrite=True,
+                metadata=record.encode(),
+                before_swap=functools.partial(keeper.make_room, count),
+            )
+            self._pending, keeper.is_idle = (count, finish), False
 
     def _once(self, action: Callable[[], int | None]) -> int:
         """Only the first process knows the folder, and Orbax stores that one's metadata."""

@@ -186,15 +186,13 @@ def test_every_leaf_that_does_not_fit_is_listed_with_both_sides(tmp_path, array)
     assert "wide" not in str(error.value).replace(str(tmp_path), "")
 
 
-def test_keys_that_orbax_would_merge_and_empty_arrays_are_refused(tmp_path):
+def test_keys_that_orbax_would_merge_are_refused(tmp_path):
     tree = {"a.b": jnp.ones(2), "a": {"b": jnp.zeros(2)}}
     with pytest.raises(CheckpointError, match="one name"):
         checkpoint.save(tmp_path / "ours", tree)
     with_standard(tmp_path / "stock", tree)
     with pytest.raises(CheckpointError, match="lost data"):
         checkpoint.restore(tmp_path / "stock", tree)
-    with pytest.raises(CheckpointError, match=r"(?s)empty arrays.*nothing"):
-        checkpoint.save(tmp_path / "ours", {"nothing": jnp.ones(0)})
 
 
 @pytest.mark.parametrize("changed", [{"every": 2}, {"start": 5}, {"debias": True}])

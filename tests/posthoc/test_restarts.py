@@ -83,6 +83,11 @@ def test_a_live_writer_commits_unasked_and_keeps_others_out_until_it_is_killed(t
     assert sorted(os.listdir(tmp_path)) == ["1", "2"]
 
 
+def test_a_script_that_ends_without_waiting_keeps_its_snapshot(tmp_path):
+    subprocess.run([sys.executable, "-c", WRITER, tmp_path], input=b"\n", check=True)
+    assert os.listdir(tmp_path) == ["1"]
+
+
 @pytest.mark.parametrize("draft", [".300.incoming", ".300.0badcafe.incoming"])
 @pytest.mark.parametrize(("then", "kept"), [([], [300]), ([400], [300, 400]), ([250], [250])])
 def test_a_whole_draft_that_an_earlier_release_left(tmp_path, draft, then, kept):

@@ -10,10 +10,10 @@ from typing import Any
 
 from jax_ema._formats import msgpack_format, zarr_arrays
 from jax_ema._formats.contents import NO_ORDER, Contents
-from jax_ema._formats.orbax import folders, tree_index
+from jax_ema._formats.orbax import empty_arrays, folders, tree_index
 from jax_ema._storage import addresses, hub, limits
 from jax_ema._storage.spans import Span
-from jax_ema._weights.tensors import Tensor
+from jax_ema._weights.tensors import Tensor, Tensors
 
 _PLACEHOLDER = "PLACEHOLDER://"
 _Begin = Callable[[str], Callable[[], Tensor]]
@@ -23,11 +23,20 @@ def read(path: Path) -> Contents:
     """With several items, the top level is their names."""
     is_hub = addresses.scheme(path) == "hf"
     items = folders.items(Path(hub.download(path)) if is_hub else addresses.absolute(path))
-    trees = {name: _read_tree(items.folder(name), items.path) for name in items.trees}
+    empty = empty_arrays.read(items.root)
+    trees = {name: _read_tree(items.folder(name), items.path, empty) for name in items.trees}
     root = trees if len(trees) > 1 else trees[items.trees[0]]
     return Contents(
         root, items.path, "Orbax", "jax", NO_ORDER, folders.read_our_metadata(items.root)
     )
+
+
+def require_whole(folder: Path, checkpoint: Path) -> None:
+    """Reads each array of one item, and so raises if any is damaged."""
+    with zarr_arrays.reading(checkpoint, folders.find_witness(folder)):
+        names = [leaf.name for leaf in tree_index.read(folder).leaves if leaf.is_array]
+    for array in open_arrays(folder, checkpoint, names):
+        array.load()
 
 
 def open_arrays(folder: Path, checkpoint: Path, names: Iterable[str]) -> list[Tensor]:
@@ -45,19 +54,21 @@ def _opening(folder: Path, checkpoint: Path) -> Iterator[tuple[tree_index.TreeIn
         spec = {"driver": index.driver, "fill_missing_data_reads": not index.stores_every_chunk}
         yield (
             index,
-            lambda name: zarr_arrays.begin_open(store / f"{name}/", spec, checkpoint, witness),
+            lambda name: zarr_arrays.begin_open(
+                store / (name.removesuffix("/") + "/"), spec, checkpoint, witness
+            ),
         )
 
 
-def _read_tree(folder: Path, checkpoint: Path) -> Any:
+def _read_tree(folder: Path, checkpoint: Path, empty: Tensors) -> Any:
     with _opening(folder, checkpoint) as (index, begin):
         if (folder / folders.OLD_TREE_FILE).is_file():  # It has the structure, and may have data.
             tree = msgpack_format.read(Span.of(folder / folders.OLD_TREE_FILE))
             return _finish(_begin_placeholders(tree, begin))
-        return _finish(_begin_leaves(index, begin))
+        return _finish(_begin_leaves(index, begin, empty))
 
 
-def _begin_leaves(index: tree_index.TreeIndex, begin: _Begin) -> dict[Any, Any]:
+def _begin_leaves(index: tree_index.TreeIndex, begin: _Begin, empty: Tensors) -> dict[Any, Any]:
     is_distinct = len({leaf.name for leaf in index.leaves}) == len(index.leaves)
     limits.require(is_distinct, "it lost data: two arrays share a dotted name")
     root: dict[Any, Any] = {}
@@ -65,7 +76,7 @@ def _begin_leaves(index: tree_index.TreeIndex, begin: _Begin) -> dict[Any, Any]:
         node = root
         for key in leaf.keys[:-1]:
             node = node.setdefault(key, {})
-        node[leaf.keys[-1]] = begin(leaf.name) if leaf.is_array else None
+        node[leaf.keys[-1]] = begin(leaf.name) if leaf.is_array else empty.get(leaf.name)
     return root
 
 

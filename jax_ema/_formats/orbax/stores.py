@@ -4,7 +4,7 @@ from pathlib import Path
 
 from jax_ema._formats import zarr_arrays
 from jax_ema._formats.orbax import tree_index
-from jax_ema._storage import limits
+from jax_ema._storage import failures, limits
 
 _DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError, limits.Malformed)
 
@@ -15,7 +15,8 @@ def lists_every_array(tree: Path) -> bool:
         leaves, keys = tree_index.read(tree).leaves, zarr_arrays.open_store(tree).list().result()
         stored = {key.decode().partition("/")[0] for key in keys}
         wanted = {leaf.name.partition("/")[0] for leaf in leaves if leaf.is_array}
-    except _DAMAGE:
+    except _DAMAGE as error:
+        failures.raise_if_outside(tree, error)
         return False
     return bool(leaves) and wanted <= stored
 
@@ -27,5 +28,6 @@ def is_whole(tree: Path) -> bool:
     try:
         store = zarr_arrays.open_store(tree)
         return all(store.read(key).result().state == "value" for key in store.list().result())
-    except _DAMAGE:
+    except _DAMAGE as error:
+        failures.raise_if_outside(tree, error)
         return False
