@@ -85,15 +85,18 @@ def from_flax(
     plan, torch = fitting.fit(model, rules, own, is_export=True)
     plan = dataclasses.replace(plan, steps=[step for step in plan.steps if step.unit.leaves])
     arrays = _as_in(torch, _load_all(transfer.to_state_dict(plan)), plan)
-    return _keep_mark(like, dict(zip(own, arrays.values(), strict=True)))
+    return _keep_mark(like, own, dict(zip(own, arrays.values(), strict=True)))
 
 
-def _keep_mark(like: Mapping[str, Any], arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def _keep_mark(
+    like: Mapping[str, Any], own: Weights, arrays: dict[str, np.ndarray]
+) -> dict[str, np.ndarray]:
     """`state_dict()` notes its layers' versions on its result, which also vouches for the order."""
-    if not hasattr(like, "_metadata"):
+    from_file = {name.removesuffix("."): entry for name, entry in own._origin.versions.items()}
+    if not hasattr(like, "_metadata") and (not from_file or own.ordered is False):
         return arrays
     marked = collections.OrderedDict(arrays)
-    vars(marked)["_metadata"] = like._metadata
+    vars(marked)["_metadata"] = getattr(like, "_metadata", from_file)
     return marked
 
 

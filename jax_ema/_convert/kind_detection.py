@@ -67,8 +67,11 @@ def of_class(layer: Any) -> Kind:
     )
 
 
-def of_leaves(name: str, shapes: Shapes) -> Kind:
-    """The kind of a layer that has no class, as in Linen variables, from its leaves' names."""
+def of_leaves(name: str, shapes: Shapes, is_blind: bool) -> Kind:
+    """The kind of a layer that has no class, as in Linen variables, from its leaves' names.
+
+    `is_blind` says that there is no state dict whose shapes would show a mistake.
+    """
     if compound := _find_compound_kind(shapes):
         return compound
     kernel = shapes.get("kernel", ())
@@ -76,7 +79,7 @@ def of_leaves(name: str, shapes: Shapes) -> Kind:
         return _find_kernelless_kind(set(shapes))
     if len(kernel) == 2:
         return kinds.linear
-    if may_be_transposed(name, kernel):
+    if may_be_transposed(name, kernel) or (is_blind and name.startswith("ConvTranspose_")):
         raise CheckpointError(
             f"its kernel {list(kernel)} fits a Conv and a ConvTranspose alike. Pass "
             'rules=linen_rules(module, *inputs) or kind(name, "conv"); for NNX, pass the '

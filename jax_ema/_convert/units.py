@@ -170,7 +170,8 @@ class Divider:
             return [Link("weight", "kernel")]
         if self._has_torch_names(layer, shapes):
             return []
-        return _apply(kind_detection.of_leaves(layer[-1] if layer else "", shapes), shapes)
+        name, is_blind = layer[-1] if layer else "", not self._torch_names
+        return _apply(kind_detection.of_leaves(name, shapes, is_blind), shapes)
 
     def _spell_for_holder(self, layer: Path, links: list[Link]) -> list[Link]:
         """The cell of an RNN is PyTorch's whole `LSTM` or `GRU`, and not its `LSTMCell`."""

@@ -167,4 +167,5 @@ def _classify_convolution(layer: Any, place: Path, shape: tuple[int, ...]) -> st
     if place[-1] != "kernel" or not isinstance(layer, linen.Conv | linen.ConvTranspose):
         return None
     name = place[-2] if len(place) > 1 else ""
-    return "square" if kind_detection.may_be_transposed(name, shape) else "plain"
+    is_unclear = kind_detection.may_be_transposed(name, shape) or name.startswith("ConvTranspose_")
+    return "square" if is_unclear else "plain"

@@ -241,7 +241,7 @@ class Search:
         for site, choice in matrices.items():
             later = flows.list_later_sizes(self._chooser.flow, site.product or 0)
             if choice.sizes:
-                head_counts += [*later, min(choice.sizes)]  # The last takes turns row by row.
+                head_counts += [*later, 4, min(choice.sizes)]  # CodeGen's shards, and EDM's rows.
             formulas += axis_formulas.list_output_orders(later, self._count_outputs(choice)[0])
         for heads in dict.fromkeys(head_counts):
             yield functools.partial(_interleave, heads), range(1, 2)

@@ -48,7 +48,10 @@ def list_ties(names: Collection[str], metadata: Mapping[str, str]) -> dict[str, 
 
     def is_weight(key: str) -> bool:
         layer, _, leaf = key.rpartition(".")
-        return leaf in leaves or bool(layer and layer in layers) or sounds_like_parameter(key)
+        if leaf in leaves or sounds_like_parameter(key):
+            return True
+        # It keeps the name that is first in the alphabet.
+        return bool(layer) and (layer in layers or (key > pairs[key] and layer != "modelspec"))
 
     return {key: kept for key, kept in pairs.items() if is_weight(key)}
 

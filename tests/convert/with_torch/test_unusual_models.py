@@ -152,3 +152,47 @@ def test_compare_names_a_transposed_convolution_that_is_not_flipped(inputs, outp
     x = torch.randn(1, inputs, 5, 5)
     result = pytorch.compare(theirs, ours, x, flax_inputs=(x.movedim(1, -1).numpy(),))
     assert (result.ok, result.first) == (False, "up") and "up is mirrored" in str(result)
+
+
+def test_a_layer_that_linen_named_as_transposed_is_not_exported_as_a_plain_one():
+    class Decoder(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return linen.ConvTranspose(1, (3,))(x)
+
+    variables = Decoder().init(jax.random.key(0), X)
+    with pytest.raises(CheckpointError, match="linen_rules"):
+        pytorch.from_flax(variables)
+    exported = pytorch.from_flax(variables, rules=pytorch.linen_rules(Decoder(), X))
+    assert exported["ConvTranspose_0.weight"].shape == nn.ConvTranspose1d(16, 1, 3).weight.shape
+
+
+def test_an_export_keeps_the_versions_in_the_file_that_it_is_like(tmp_path):
+    theirs, ours = nn.BatchNorm1d(2).state_dict(), nnx.BatchNorm(2, rngs=nnx.Rngs(0))
+    torch.save(theirs, tmp_path / "in.pt")
+    jax_ema.write(
+        tmp_path / "out.pt",
+        pytorch.from_flax(ours, like=jax_ema.read(tmp_path / "in.pt").weights()),
+    )
+    assert torch.load(tmp_path / "out.pt", weights_only=True)._metadata == theirs._metadata
+
+
+class Sharded(nn.Module):
+    """Packs q, v and k in four shards, as CodeGen does."""
+
+    def __init__(self):
+        super().__init__()
+        self.qkv_proj, self.out_proj = nn.Linear(16, 48), nn.Linear(16, 16)
+
+    def forward(self, x):
+        parts = self.qkv_proj(x).unflatten(-1, (4, 3, 4)).unbind(3)
+        q, v, k = (part.flatten(2).unflatten(-1, (8, 2)).transpose(1, 2) for part in parts)
+        mixed = nn.functional.scaled_dot_product_attention(q, k, v)
+        return self.out_proj(mixed.transpose(1, 2).flatten(2))
+
+
+def test_find_rules_finds_shards_that_are_not_heads():
+    theirs = scramble(Sharded())
+    rules = pytorch.find_rules(theirs, attention(8), torch.tensor(X))
+    ours = pytorch.to_flax(theirs.state_dict(), attention(8), rules=rules)
+    np.testing.assert_allclose(ours(X), theirs(torch.tensor(X)).detach(), atol=1e-3)

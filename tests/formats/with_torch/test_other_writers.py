@@ -70,6 +70,7 @@ def test_a_traced_module_alone_and_inside_another(tmp_path):
 def test_only_ties_in_safetensors_metadata_become_tensors(tmp_path):
     model = nn.ModuleDict({"embed": nn.Embedding(4, 2), "head": nn.Linear(2, 4)})
     model.head.weight = model.embed.weight
+    model["quantizer"] = nn.ParameterDict({"codebook": model.embed.weight})
     notes = {"watched": "embed.weight", "modelspec.title": "head.bias"}
     safetensors.torch.save_model(model, tmp_path / "a.safetensors", notes)
     assert_equal(jax_ema.read(tmp_path / "a.safetensors").weights(), model)
