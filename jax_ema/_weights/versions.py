@@ -13,9 +13,13 @@ Versions = Mapping[str, Mapping[str, Any]]  # By a module's name.
 class StateDict(dict[Any, Any]):
     """An `OrderedDict` in a file, with its `_metadata`."""
 
-    def __init__(self, entries: Mapping[Any, Any], versions: Any = None) -> None:
-        super().__init__(entries)
-        self.versions = versions
+    versions: Any = None
+
+    @classmethod
+    def of(cls, entries: Mapping[Any, Any], versions: Versions) -> "StateDict":
+        state_dict = cls(entries)
+        state_dict.versions = versions
+        return state_dict
 
 
 def keep_plain(metadata: Any, depth: int = 3) -> dict[str, Any]:
@@ -55,7 +59,7 @@ def attach(root: Any, versions: Versions, *copies: Mapping[str, Tensor]) -> Any:
                 if f".{key}".endswith(f".{name}"):  # A layout may put a prefix before it.
                     found |= _list_for(name, key.removesuffix(name), versions)
         children = {key: visit(child) for key, child in node.items()}
-        return StateDict(children, found) if found else children
+        return StateDict.of(children, found) if found else children
 
     return visit(root) if versions else root
 

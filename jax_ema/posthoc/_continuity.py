@@ -7,7 +7,6 @@ differences are the move's witnesses. A move from one run to another has none.
 """
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
@@ -103,7 +102,7 @@ def _lacks_witness(move: _Pair, witnesses: Sequence[_Pair]) -> bool:
     """Whether the move is longer than any change of the weights could make it, beside these."""
     if not (names := _list_averaged(move, witnesses)):
         return False
-    steps = functools.reduce(np.union1d, (s.profile.steps for s in itertools.chain(*witnesses)))
+    steps = np.concatenate([sample.profile.steps for sample in itertools.chain(*witnesses)])
 
     def effect(pair: _Pair) -> np.ndarray:
         return np.asarray((pair[0].profile.at(steps) - pair[1].profile.at(steps)) ** 2)

@@ -94,7 +94,7 @@ class _Walk:
                 _is_numpy_matrix(node.get(key), found.get(key)) for key in _JAX_LEAVES
             )
         if isinstance(node, StateDict) and node.versions:
-            return StateDict(found, versions.keep_plain(node.versions))
+            return StateDict.of(found, versions.keep_plain(node.versions))
         return found
 
     def _describe_bytes(self, data: Span) -> Opaque | None:

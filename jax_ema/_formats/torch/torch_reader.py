@@ -197,7 +197,8 @@ def _first(value: Any, *rest: Any) -> Any:
 
 
 def _mapping(pairs: Any = ()) -> dict[Any, Any]:
-    pairs = pairs if type(pairs) is list else ()
+    if type(pairs) is not list:
+        return StateDict()
     return StateDict({key: value for key, value in pairs if isinstance(key, str | int)})
 
 
