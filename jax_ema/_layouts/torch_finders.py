@@ -93,13 +93,23 @@ _EXACT_BELOW = {"bfloat16": 2**8, "float16": 2**11, "float32": 2**24}  # For who
 
 
 def _read_posthoc_ema(index: Index, key: str) -> Claim | None:
-    """pytorch-posthoc-ema keeps its two scalars among the weights, and may cast them with those."""
-    scalars = ("initted", "step")
-    initted, step = (index.entries.get(join(key, name)) for name in scalars)
-    if not (isinstance(initted, Tensor) and isinstance(step, Tensor) and initted.size == 1):
+    """pytorch-posthoc-ema ends a flat state dict with two scalars, and may cast them with the rest.
+
+    A module that has buffers of those names lists them before its children.
+    """
+    scalars, own = ("initted", "step"), index.under(key)
+    is_flat = key in index.containers and not any(
+        map(index.containers.__contains__, index.children(key))
+    )
+    if (
+        not is_flat
+        or tuple(own)[-2:] != scalars
+        or index.has(key, "ema_model")
+        or index.has(key, "online_model")
+    ):
         return None
-    average = Candidate(index, key, scalars)
-    if Candidate.first_of(index, join(key, "ema_model")) or not average.tensors:
+    average, step = Candidate(index, key, scalars), own["step"]
+    if not isinstance(step, Tensor) or not average.has_weights():
         return None
     count = index.count(key, "step")
     if count and count >= _EXACT_BELOW.get(step.dtype.name, 2**63):

@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from jax_ema._formats.orbax import steps, swapping
-from jax_ema._storage import addresses
+from jax_ema._storage import addresses, files
 from jax_ema.posthoc._records import Snapshot
 
 ABANDONED = "abandoned"
 _DRAFT = re.compile(r"\.(?P<count>\d+)(\.[0-9a-f]{8})?\.incoming")
+_SCRAP = re.compile(rf"\.\d+\.(lock|lease)|{_DRAFT.pattern}\.orbax-checkpoint-tmp.*")
 
 
 def list_snapshots(folder: Path) -> list[Snapshot]:
@@ -20,6 +21,13 @@ def list_snapshots(folder: Path) -> list[Snapshot]:
         if (draft := _DRAFT.fullmatch(child.name)) and steps.is_whole(child):
             found.append(Snapshot.of(child, folder / draft["count"]))
     return found
+
+
+def remove_scraps(folder: Path) -> None:
+    """What a writer left if it died in mid-save. The caller holds the folder's lock."""
+    for child in list(folder.iterdir()) if folder.is_dir() else ():
+        if _SCRAP.fullmatch(child.name):
+            (files.remove_folder if child.is_dir() else files.remove)(child)
 
 
 def follow(snapshots: Iterable[Snapshot]) -> list[Snapshot]:

@@ -108,6 +108,7 @@ class Keeper:
 
     def _recover(self) -> int:
         """Leaves in place the present course and nothing else. Returns its last serial."""
+        _courses.remove_scraps(self._folder)
         found = _courses.list_snapshots(self._folder)
         course = _courses.follow(found)
         serial = course[-1].order[0] if course else 0

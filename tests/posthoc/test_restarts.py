@@ -117,6 +117,13 @@ def test_a_draft_that_is_not_whole_is_no_snapshot(tmp_path):
     assert counts_in(tmp_path) == [100]
 
 
+def test_the_next_writer_removes_a_half_written_snapshot(tmp_path):
+    (tmp_path / ".7.0badcafe.incoming.orbax-checkpoint-tmp/state").mkdir(parents=True)
+    (tmp_path / ".7.lock").touch()
+    record(tmp_path, walk(0), [100])
+    assert os.listdir(tmp_path) == ["100"]
+
+
 def test_a_second_run_sets_the_first_aside_whole(tmp_path):
     first, second, counts = walk(0), walk(1), range(50, 401, 50)
     record(tmp_path, first, counts)

@@ -85,3 +85,13 @@ def test_pytorch_posthoc_ema_folder(tmp_path, dtype, interval):
     true = reference(HISTORY, lambda t: (t / (t + 1)) ** 2)
     found = posthoc.reconstruct(run, schedules.power(gamma=1))["w"]
     assert miss(found, true) < 1.3 * posthoc.fit(run, schedules.power(gamma=1)).error < 0.25
+
+
+def test_a_models_own_buffers_with_those_names_stay_weights(tmp_path):
+    codebook = torch.nn.ModuleDict({"project": torch.nn.Linear(2, 2)})
+    codebook.register_buffer("initted", torch.tensor(True))
+    codebook.register_buffer("step", torch.tensor(3))
+    for model in (codebook, torch.nn.ModuleDict({"vq": codebook})):
+        torch.save(model.state_dict(), tmp_path / "a.pt")
+        ckpt = pytorch.read(tmp_path / "a.pt")
+        assert ckpt.names == () and list(ckpt.weights()) == list(model.state_dict())
