@@ -95,6 +95,7 @@ def write_everything(folder):
     write_later_forms(folder)
     write_set_average(folder)
     write_marked_links(folder)
+    write_empty_array_and_courses(folder)
 
 
 def write_marked_links(folder):
@@ -103,6 +104,17 @@ def write_marked_links(folder):
     checkpoint.save(folder / "new", run | {"params": jax.tree.map(lambda p: p / 2, run["params"])})
     misplaced = optax.named_chain(("ema", jax_ema.ema(0.5)), ("sgd", optax.sgd(1.0)))
     checkpoint.save(folder / "misplaced", run | {"opt_state": misplaced.init(run["params"])})
+
+
+def write_empty_array_and_courses(folder):
+    """The second course has twice the weights of the first."""
+    checkpoint.save(folder / "odd_leaves", {"none": jnp.ones((2, 0), "bfloat16"), "done": True})
+    average = jax_ema.averager(0.5)
+    for value in (4.0, 8.0):
+        with posthoc.Snapshots(folder / "restarted", 0.5) as snapshots:
+            snapshots.save(
+                average.update({"w": jnp.full(2, value)}, average.init({"w": jnp.zeros(2)}))
+            )
 
 
 def write_set_average(folder):
@@ -238,6 +250,15 @@ def test_stored_marks_of_a_link(stored):
     assert_close(jax_ema.ema_params(run)["kernel"], 6)
     with pytest.raises(jax_ema.CheckpointError, match="last link"):
         checkpoint.load_ema(stored / "misplaced")
+
+
+@pytest.mark.parametrize("stored", ARCHIVES[5:], ids=lambda p: p.name, indirect=True)
+def test_a_stored_empty_array_and_an_abandoned_course(stored):
+    like = {"none": jnp.zeros((2, 0), "bfloat16"), "done": False}
+    found = checkpoint.restore(stored / "odd_leaves", like)
+    assert (found["none"].shape, found["done"]) == ((2, 0), True)
+    assert_close(posthoc.reconstruct(stored / "restarted", 0.5)["w"], 4)
+    assert_close(posthoc.reconstruct(stored / "restarted/abandoned/course-2", 0.5)["w"], 2)
 
 
 if __name__ == "__main__":
