@@ -78,10 +78,7 @@ def make(model: Model, given: Iterable[Any], torch: Mapping[str, Tensor] | None)
     wanted = {slot.name: slot.whole for step in steps for slot in step.slots}
     zeros, orders = _apply_tensor_rules(given, wanted, known)
     _require_known_order(steps, known, orders)
-    fixed = {slot.name for step in steps if step.unit.has_fixed_axes for slot in step.slots}
-    shapes = {
-        k: _as_stored(s, known.get(k), k in fixed) for k, s in wanted.items() if k not in zeros
-    }
+    shapes = _list_stored_shapes(steps, known, zeros)
     ties, norms = _tied_pairs(given, stored or shapes, prefix), folds.weight_norms(stored)
     unused = _list_unused(stored, _list_used(shapes, ties, norms) | ignored, prefix)
     return Plan(steps, shapes, ties, norms, unused, zeros, orders, idle)
@@ -140,6 +137,17 @@ def _list_unused(stored: Mapping[str, Tensor], used: set[str], prefix: str) -> T
 
 def squeeze(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)
+
+
+def _list_stored_shapes(
+    steps: list[Step], known: Tensors, zeros: Collection[str]
+) -> dict[str, Shape]:
+    return {
+        slot.name: _as_stored(slot.whole, known.get(slot.name), step.unit.has_fixed_axes)
+        for step in steps
+        for slot in step.slots
+        if slot.name not in zeros
+    }
 
 
 def _as_stored(shape: Shape, stored: Tensor | None, has_fixed_axes: bool) -> Shape:

@@ -42,18 +42,15 @@ def list_ties(names: Collection[str], metadata: Mapping[str, str]) -> dict[str, 
     It notes them among the user's own metadata, so a key counts only if it looks like a weight's.
     """
     pairs = {key: kept for key, kept in metadata.items() if kept in names and key not in names}
-    if not pairs:
-        return {}
-    layers, leaves = ({name.rpartition(".")[part] for name in names} for part in (0, 2))
+    return {key: kept for key, kept in pairs.items() if _is_weights_name(key, kept)}
 
-    def is_weight(key: str) -> bool:
-        layer, _, leaf = key.rpartition(".")
-        if leaf in leaves or sounds_like_parameter(key):
-            return True
-        # It keeps the name that is first in the alphabet.
-        return bool(layer) and (layer in layers or (key > pairs[key] and layer != "modelspec"))
 
-    return {key: kept for key, kept in pairs.items() if is_weight(key)}
+def _is_weights_name(key: str, kept: str) -> bool:
+    layer, _, leaf = key.rpartition(".")
+    # `save_model` keeps the name that is first in the alphabet.
+    if sounds_like_parameter(key) or (layer not in ("", "modelspec") and key > kept):
+        return True
+    return kept.rpartition(".")[2] == leaf
 
 
 def list_ranges(file: Span) -> dict[str, tuple[int, int]]:

@@ -160,9 +160,8 @@ def _check(path: Path, tree: Any) -> None:
             f"Cannot save {path}: Orbax cannot store the key '/' or ''. Rename it."
         )
     unfit = (f"{paths.show(p)}: {describe(x)}" for p, x in leaves.items() if not _is_storable(x))
-    if problems := clashes(leaves) + listing(
-        "Orbax cannot store these; make them plain arrays", unfit
-    ):
+    problems = clashes(leaves) + listing("Orbax cannot store these; make them plain arrays", unfit)
+    if problems:
         raise CheckpointError(f"Cannot save {path}.{problems}")
 
 

@@ -85,17 +85,25 @@ def _take_samples(
 
 
 def _is_impossible(snapshots: Sequence[_Snapshot], at: int, name: str) -> bool:
-    own = {
-        n - at: one[name] for n, one in enumerate(snapshots) if -1 <= n - at <= 3 and name in one
-    }
-    move, others = (own[0], own[1]), (snapshots[at].keys() & snapshots[at + 1].keys()) - {name}
-    if others:
-        inside = [(own[n], snapshots[at + n][other]) for n in (0, 1) for other in sorted(others)]
-        return _lacks_witness(move, inside) or _starts_anew(move, inside[0])
-    known = (ends for ends in _AROUND if own.keys() >= set(itertools.chain(*ends)))
-    if any(_lacks_witness(move, [(own[a], own[b]) for a, b in ends]) for ends in known):
-        return True
-    return -1 in own and _starts_anew(move, (own[-1], own[0]))
+    """Judges one average's move from the snapshot at this position to the next."""
+    before, after = snapshots[at], snapshots[at + 1]
+    others = sorted((before.keys() & after.keys()) - {name})
+    if not others:
+        near = {n: snapshots[at + n] for n in range(-1, 4) if 0 <= at + n < len(snapshots)}
+        return _is_impossible_alone({n: one[name] for n, one in near.items() if name in one})
+    move = before[name], after[name]
+    inside = [(one[name], one[other]) for one in (before, after) for other in others]
+    return _lacks_witness(move, inside) or _starts_anew(move, inside[0])
+
+
+def _is_impossible_alone(samples: Mapping[int, _Sample]) -> bool:
+    """For a run that stores one average. The move is from sample 0 to sample 1."""
+    move = samples[0], samples[1]
+    for ends in _AROUND:
+        is_known = samples.keys() >= set(itertools.chain(*ends))
+        if is_known and _lacks_witness(move, [(samples[a], samples[b]) for a, b in ends]):
+            return True
+    return -1 in samples and _starts_anew(move, (samples[-1], samples[0]))
 
 
 def _lacks_witness(move: _Pair, witnesses: Sequence[_Pair]) -> bool:
