@@ -153,7 +153,9 @@ def write_later_forms(folder):
     parts = {"model": layer, "ema": torch.nn.Linear(1, 2), "opt": sgd}
     torch.save({k: v.state_dict() for k, v in parts.items()} | {"step": 0}, folder / "run.pt")
     run = stepped("nnx", stepped("nnx", new_run("nnx")))
-    pytorch.export_run(folder / "run.pt", run["model"], run["optimizer"], like=folder / "run.pt")
+    pytorch.export_run(
+        folder / "run.pt", run["model"], run["optimizer"], like=folder / "run.pt", overwrite=True
+    )
 
 
 ARCHIVES = sorted(Path(__file__).with_name("stored").glob("*.tar.xz"))
