@@ -139,16 +139,16 @@ class Candidate:
                 f"it has weights at {self} that cannot be read. Save them as whole, dense, "
                 f"unquantised tensors.{listing('names', problems)}"
             )
-        # No name in a PyTorch module has an empty part.
-        is_torch = not self.index.is_jax and PSEUDO_DOT not in "".join(self.tensors)
-        if is_torch and not self.index.contents.metadata:
-            fragments.require_none(self.tensors, self._find_whole_shapes())
+        spelled = self._spell_tensors() if self.index.whole.spellings else self.tensors
+        if not self.index.is_jax and not self.index.contents.metadata:
+            stored = spelled if PSEUDO_DOT in "".join(self.tensors) else self.tensors
+            fragments.require_none(stored, self._find_whole_shapes())
         others = self.entries.keys() - self.tensors.keys()
         if extra := sorted(name for name in others if "_extra_state" in name):
             warn(
                 f"{self.index.path}: state that is no tensor is left out.{listing('names', extra)}"
             )
-        return self._spell_tensors() if self.index.whole.spellings else self.tensors
+        return spelled
 
     def _list_unreadable(self) -> list[str]:
         return [

@@ -8,7 +8,9 @@ from jax_ema._weights.tensors import Tensor
 
 def require_none(tensors: Mapping[str, Tensor], whole: Mapping[str, Tensor] | None = None) -> None:
     """`whole` has the same weights with their true shapes, if anything does."""
-    if names := _list_fragments(tensors, whole or {}):
+    names = _list_fragments(tensors, whole or {})
+    # No name in a PyTorch module has an empty part.
+    if names and not any("" in name.split(".") for name in names):
         raise refuse(f"{name} {describe(tensors[name])}" for name in names)
 
 

@@ -206,3 +206,10 @@ def test_a_tensor_without_a_name_is_not_dropped_in_silence(tmp_path):
     torch.save({"ema": E | {"": torch.ones(3)}}, tmp_path / "run.pt")
     with pytest.raises(CheckpointError, match="its key is empty"):
         jax_ema.read(tmp_path / "run.pt").ema()
+
+
+def test_vectors_under_equinoxs_names_are_not_taken_for_fsdps_pieces(tmp_path):
+    trained = {".layers[0].weight": torch.arange(4.0), ".layers[0].bias": torch.arange(5.0)}
+    average = {name: tensor + 0.001 for name, tensor in trained.items()}
+    torch.save({"model": trained, "ema": average}, tmp_path / "run.pt")
+    assert_equal(jax_ema.read(tmp_path / "run.pt").ema(), average)
