@@ -10,7 +10,7 @@ def require_none(tensors: Mapping[str, Tensor], whole: Mapping[str, Tensor] | No
     """`whole` has the same weights with their true shapes, if anything does."""
     names = _list_fragments(tensors, whole or {})
     # No name in a PyTorch module has an empty part.
-    if names and not any("" in name.split(".") for name in names):
+    if names and not any("" in name.split(".") for name in tensors):
         raise refuse(f"{name} {describe(tensors[name])}" for name in names)
 
 
