@@ -141,8 +141,10 @@ class Candidate:
             )
         spelled = self._spell_tensors() if self.index.whole.spellings else self.tensors
         if not self.index.is_jax and not self.index.contents.metadata:
-            stored = spelled if PSEUDO_DOT in "".join(self.tensors) else self.tensors
-            fragments.require_none(stored, self._find_whole_shapes())
+            if PSEUDO_DOT in "".join(self.tensors):  # The search for shapes knows PyTorch's names.
+                fragments.require_none(spelled)
+            else:
+                fragments.require_none(self.tensors, self._find_whole_shapes())
         others = self.entries.keys() - self.tensors.keys()
         if extra := sorted(name for name in others if "_extra_state" in name):
             warn(

@@ -8,9 +8,7 @@ from jax_ema._weights.tensors import Tensor
 
 def require_none(tensors: Mapping[str, Tensor], whole: Mapping[str, Tensor] | None = None) -> None:
     """`whole` has the same weights with their true shapes, if anything does."""
-    names = _list_fragments(tensors, whole or {})
-    # No name in a PyTorch module has an empty part.
-    if names and not any("" in name.split(".") for name in tensors):
+    if names := _list_fragments(tensors, whole or {}):
         raise refuse(f"{name} {describe(tensors[name])}" for name in names)
 
 
@@ -33,7 +31,11 @@ def _list_fragments(tensors: Mapping[str, Tensor], whole: Mapping[str, Tensor]) 
     flat = list_flat_weights(tensors)
     empty = [name for name, t in tensors.items() if t.shape == (0,) and name.endswith(".weight")]
     flattened = [name for name in flat if name in whole and len(whole[name].shape) > 1]
-    return empty or flattened or [name for name in flat if _misfits_bias(name, tensors)]
+    misfits = [name for name in flat if _misfits_bias(name, tensors)]
+    # A misfit is a sign only in PyTorch's layers, and none of their names has an empty part.
+    if misfits and any("" in name.split(".") for name in tensors):
+        misfits = []
+    return empty or flattened or misfits
 
 
 def _misfits_bias(name: str, tensors: Mapping[str, Tensor]) -> bool:

@@ -213,3 +213,13 @@ def test_vectors_under_equinoxs_names_are_not_taken_for_fsdps_pieces(tmp_path):
     average = {name: tensor + 0.001 for name, tensor in trained.items()}
     torch.save({"model": trained, "ema": average}, tmp_path / "run.pt")
     assert_equal(jax_ema.read(tmp_path / "run.pt").ema(), average)
+
+
+@pytest.mark.parametrize("layer", [".linear", "net..linear", "module..linear"])
+@pytest.mark.parametrize("size", [0, 4])
+def test_fsdps_pieces_are_refused_where_a_cut_prefix_left_a_dot(tmp_path, layer, size):
+    trained = {f"{layer}.weight": torch.ones(4, 4), f"{layer}.bias": torch.ones(4)}
+    pieces = {f"{layer}.weight": torch.ones(size), f"{layer}.bias": torch.ones(4)}
+    torch.save({"ema": pieces} | ({"model": trained} if size else {}), tmp_path / "run.pt")
+    with pytest.raises(CheckpointError, match="one rank's flat pieces"):
+        jax_ema.read(tmp_path / "run.pt").ema()
