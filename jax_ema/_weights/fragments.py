@@ -31,11 +31,15 @@ def _list_fragments(tensors: Mapping[str, Tensor], whole: Mapping[str, Tensor]) 
     flat = list_flat_weights(tensors)
     empty = [name for name, t in tensors.items() if t.shape == (0,) and name.endswith(".weight")]
     flattened = [name for name in flat if name in whole and len(whole[name].shape) > 1]
+    return empty or flattened or _list_misfits(flat, tensors)
+
+
+def _list_misfits(flat: Iterable[str], tensors: Mapping[str, Tensor]) -> list[str]:
+    """A misfit is a sign only in PyTorch's layers, and none of their names has an empty part."""
     misfits = [name for name in flat if _misfits_bias(name, tensors)]
-    # A misfit is a sign only in PyTorch's layers, and none of their names has an empty part.
     if misfits and any("" in name.split(".") for name in tensors):
-        misfits = []
-    return empty or flattened or misfits
+        return []
+    return misfits
 
 
 def _misfits_bias(name: str, tensors: Mapping[str, Tensor]) -> bool:
