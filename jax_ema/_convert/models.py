@@ -2,26 +2,20 @@
 
 import collections
 import dataclasses
-import dis
-import functools
-import inspect
 import re
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from flax.core import meta
 
-from jax_ema._convert import kind_detection
+from jax_ema._convert import inventory, kind_detection
+from jax_ema._convert.inventory import is_equinox
+from jax_ema._convert.walking import Visit, walk
 from jax_ema._core import covering, paths, placement
 from jax_ema._core.paths import Path
 
-# State that belongs to a run and not to the weights, so PyTorch has no counterpart for it.
-_RUN_VARIABLES = (nnx.RngState, nnx.Cache, nnx.Intermediate, nnx.Perturbation)
-_RUN_COLLECTIONS = ("cache", "intermediates", "perturbations")
 _SEQUENTIALS = ("flax.Sequential", "equinox.Sequential")
 # The attributes of Flax's and Equinox's classes that are no level in PyTorch's names.
 _UNNAMED_LEVELS = {("flax.RNN", "cell"), *((name, "layers") for name in _SEQUENTIALS)}
@@ -35,19 +29,27 @@ class Leaf:
 
 @dataclasses.dataclass(frozen=True)
 class Model:
-    """`leaves` and `modules` are by place: the attributes that lead there, without collections."""
+    """`leaves` and `modules` are by place: the attributes that lead there, without collections.
+
+    `weights` is the framework's own list, by key. A conversion must account for each.
+    """
 
     tree: Any
     rebuild: Callable[[Any], Any]
+    weights: dict[Path, Any]
     leaves: dict[Path, Leaf]
     modules: dict[Path, Any]
 
     def values(self) -> dict[Path, Any]:
         return {leaf.key: leaf.value for leaf in self.leaves.values()}
 
+    def list_unplaced(self) -> list[str]:
+        """The weights that no attribute leads to, or that are no arrays, by their dotted keys."""
+        return list(map(".".join, paths.without(self.weights, self.values())))
+
     def tree_with(self, values: Mapping[Path, Any]) -> Any:
         """A new tree. An abstract weight that has no new value stays abstract."""
-        abstract = {key: x for key, x in self.values().items() if placement.is_abstract(x)}
+        abstract = {key: x for key, x in self.weights.items() if placement.is_abstract(x)}
         return replace_leaves(self.tree, abstract | dict(values))
 
     def torch_spellings(self) -> dict[Path, str]:
@@ -95,123 +97,62 @@ def _blank(leaf: Any, seed: int) -> jax.Array:
 
 def survey(like: Any) -> Model:
     if isinstance(like, nnx.Module):
-        model = _nnx(like)
-    elif _is_equinox(like, "Module") or (type(like) is tuple and _is_equinox(like[0], "Module")):
-        model = _equinox(like)
-    elif isinstance(like, Mapping):
-        model = _variables(like)
-    else:
-        raise TypeError(
-            f"Expected an NNX or Equinox model, or Linen variables, not {type(like).__name__}. "
-            "For a Linen module, pass module.init(...) or jax.eval_shape(module.init, ...)."
-        )
-    weights = {place: leaf for place, leaf in model.leaves.items() if _is_weight(leaf.value)}
-    return dataclasses.replace(model, leaves=weights)
+        return _nnx(like)
+    if is_equinox(like, "Module") or (type(like) is tuple and is_equinox(like[0], "Module")):
+        return _equinox(like)
+    if isinstance(like, Mapping):
+        return _variables(like)
+    raise TypeError(
+        f"Expected an NNX or Equinox model, or Linen variables, not {type(like).__name__}. "
+        "For a Linen module, pass module.init(...) or jax.eval_shape(module.init, ...)."
+    )
 
 
-def _is_weight(value: Any) -> bool:
-    return placement.is_array(value) and not placement.is_key(value)
-
-
-def _is_equinox(node: Any, name: str, module: str = "equinox") -> bool:
-    return isinstance(node, getattr(sys.modules.get(module), name, ()))
-
-
-def _is_leaf(node: Any) -> bool:
-    return isinstance(node, nnx.Variable | meta.AxisMetadata) or placement.is_array(node)
-
-
-def _walk(
-    node: Any, place: Path, swap: Callable[[Any], Any], holders: tuple[int, ...] = ()
-) -> Iterator[tuple[Path, Any]]:
-    """Every node of a model. `swap` may exchange one before it is entered."""
-    if id(node) in holders:
-        return  # A module that is no pytree may refer to its parent.
-    node = swap(node)
-    yield place, node
-    if not _is_leaf(node):
-        ranks = {str(key): rank for rank, key in enumerate(_definition_order(node))}
-        children = sorted(_list_children(node), key=lambda item: ranks.get(item[0][0], len(ranks)))
-        for key, child in children:
-            yield from _walk(child, (*place, *key), swap, (*holders, id(node)))
-
-
-def _list_children(node: Any) -> list[tuple[Path, Any]]:
-    """To JAX, an NNX object with `pytree=False` is a leaf."""
-    children = jax.tree.leaves_with_path(node, lambda other: other is not node)
-    if isinstance(node, nnx.Pytree) and any(child is node for _, child in children):
-        return [
-            ((str(name),), child)
-            for name, child in sorted(vars(node).items(), key=lambda item: str(item[0]))
-        ]
-    return [(paths.spell(key), child) for key, child in children if key]
-
-
-def _definition_order(node: Any) -> Sequence[Any]:
-    """JAX sorts a node's keys. So does an NNX copy, and then only `__init__` has their order."""
-    if not isinstance(node, nnx.Module):
-        return list(node) if isinstance(node, Mapping) else []
-    names = [name for name in vars(node) if not str(name).startswith("_")]
-    return names if names != sorted(names, key=str) else _list_assigned_attributes(type(node))
-
-
-@functools.lru_cache
-def _list_assigned_attributes(cls: type) -> tuple[str, ...]:
-    names: dict[str, None] = {}
-    for base in reversed(cls.__mro__):
-        if inspect.isfunction(init := vars(base).get("__init__")):
-            code = dis.get_instructions(inspect.unwrap(init))
-            names |= dict.fromkeys(op.argval for op in code if op.opname == "STORE_ATTR")
-    return tuple(names)
+def _find_leaves(visits: Iterable[Visit], weights: dict[Path, Any]) -> Iterator[tuple[Path, Leaf]]:
+    for place, path, node in visits:
+        if placement.is_array(node) and (key := paths.trim(path)) in weights:
+            yield place, Leaf(key, weights[key])
 
 
 def _nnx(model: nnx.Module) -> Model:
     graph, state = nnx.graphdef(model), nnx.state(model)
-    keys = {
-        id(v): key for key, v in paths.named(state, lambda v: isinstance(v, nnx.Variable)).items()
-    }
-    values = paths.named(state)
-    leaves, modules = {}, {}
-    for place, node in _walk(model, (), lambda node: node):
-        key = keys.get(id(node)) if isinstance(node, nnx.Variable) else paths.trim(place)
-        if isinstance(node, nnx.Module):
-            modules[place] = node
-        elif key in values and _is_leaf(node) and not isinstance(node, _RUN_VARIABLES):
-            leaves[place] = Leaf(key, values[key])
-    return Model(state, lambda tree: nnx.merge(graph, tree), leaves, modules)
+    weights = inventory.list_weights(state)
+    variables = jax.tree.leaves_with_path(state, lambda node: isinstance(node, nnx.Variable))
+    homes = {id(v): paths.spell(path) for path, v in variables if isinstance(v, nnx.Variable)}
+
+    def go_home(visit: Visit) -> Visit:
+        """The state lists a shared Variable under only one of its paths."""
+        return visit._replace(path=homes.get(id(visit.node), visit.path))
+
+    visits = list(walk(model, go_home))
+    modules = {place: node for place, _, node in visits if isinstance(node, nnx.Module)}
+    leaves = dict(_find_leaves(visits, weights))
+    return Model(state, lambda tree: nnx.merge(graph, tree), weights, leaves, modules)
 
 
 def _equinox(like: Any) -> Model:
     """`like` is a model, or the pair of a model and its `State`."""
+    weights = inventory.list_weights(like)
     marked = jax.tree.map_with_path(lambda path, x: Leaf(paths.key_of(path), x), like)
     model, state = marked if type(like) is tuple else (marked, None)
 
-    def swap(node: Any) -> Any:
-        if not _is_equinox(node, "StateIndex", "equinox.nn"):
-            return node
-        return node.init if state is None else state.get(node)
+    def look_up(visit: Visit) -> Visit:
+        if not inventory.is_state_index(visit.node):
+            return visit
+        return visit._replace(node=visit.node.init if state is None else state.get(visit.node))
 
-    nodes = dict(_walk(model, (), swap))
-    return Model(
-        like,
-        lambda tree: tree,
-        {place: node for place, node in nodes.items() if isinstance(node, Leaf)},
-        {place: node for place, node in nodes.items() if _is_equinox(node, "Module")},
-    )
+    nodes = {place: node for place, _, node in walk(model, look_up)}
+    arrays = {key for key, weight in weights.items() if placement.is_array(weight)}
+    leaves = {at: x for at, x in nodes.items() if isinstance(x, Leaf) and x.key in arrays}
+    modules = {place: node for place, node in nodes.items() if is_equinox(node, "Module")}
+    return Model(like, lambda tree: tree, weights, leaves, modules)
 
 
 def _variables(variables: Mapping[str, Any]) -> Model:
-    values, leaves = paths.named(variables), {}
+    weights, leaves = inventory.list_weights(variables), {}
     depth = int(covering.has_collections(variables))
-    for place, node in _walk(variables, (), lambda node: node):
-        key = paths.trim(place)
-        skipped = isinstance(node, _RUN_VARIABLES) or (
-            depth and key[:1] and key[0] in _RUN_COLLECTIONS
-        )
-        if key in values and _is_leaf(node) and not skipped:
-            if place[depth:] in leaves:
-                raise ValueError(
-                    f"Two collections both have {paths.show(place[depth:])}. Rename one."
-                )
-            leaves[place[depth:]] = Leaf(key, values[key])
-    return Model(variables, lambda tree: tree, leaves, {})
+    for place, leaf in _find_leaves(walk(variables), weights):
+        if place[depth:] in leaves:
+            raise ValueError(f"Two collections both have {paths.show(place[depth:])}. Rename one.")
+        leaves[place[depth:]] = leaf
+    return Model(variables, lambda tree: tree, weights, leaves, {})

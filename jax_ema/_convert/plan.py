@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from jax_ema._convert import patterns, rules, slots
-from jax_ema._convert.models import Model
+from jax_ema._convert.models import Leaf, Model
 from jax_ema._convert.slots import Slot, Step
 from jax_ema._convert.torch_names import NameLookup, Namer
 from jax_ema._convert.units import Divider, Unit
+from jax_ema._core import paths
 from jax_ema._errors import CheckpointError, listing
 from jax_ema._weights import folds
 from jax_ema._weights.tensors import Shape, Tensor, Tensors
@@ -69,11 +70,13 @@ def make(model: Model, given: Iterable[Any], torch: Mapping[str, Tensor] | None)
     steps, idle = _list_steps(model, given, known)
     if torch is None:
         _refuse_ambiguous_rules(steps)
-    steps, ignored, unmatched = _drop_ignored(steps, rules.of_type(given, rules.Ignore), stored)
+    ignores, others = rules.of_type(given, rules.Ignore), [*stored, *model.list_unplaced()]
+    steps, ignored, unmatched = _drop_ignored(steps, ignores, others)
     if torch is not None:  # An export cannot see PyTorch's own names.
         idle += unmatched
         steps = _drop_optional(steps, known)
     steps = slots.pack(steps)
+    require_whole_model(model, (leaf for step in steps for leaf in step.unit.leaves), ignored)
 
     wanted = {slot.name: slot.whole for step in steps for slot in step.slots}
     zeros, orders = _apply_tensor_rules(given, wanted, known)
@@ -82,6 +85,20 @@ def make(model: Model, given: Iterable[Any], torch: Mapping[str, Tensor] | None)
     ties, norms = _tied_pairs(given, stored or shapes, prefix), folds.weight_norms(stored)
     unused = _list_unused(stored, _list_used(shapes, ties, norms) | ignored, prefix)
     return Plan(steps, shapes, ties, norms, unused, zeros, orders, idle)
+
+
+def require_whole_model(model: Model, converted: Iterable[Leaf], ignored: Collection[str]) -> None:
+    """Each weight that the framework lists must be converted, or be named by an `ignore` rule."""
+    named = (leaf for place, leaf in model.leaves.items() if ".".join(place) in ignored)
+    rest = paths.without(model.weights, {leaf.key for leaf in (*converted, *named)})
+    if lost := [name for name in map(".".join, rest) if name not in ignored]:
+        raise CheckpointError(
+            "The model has weights that cannot be converted. A parameter must be an array, and not "
+            "a Python number. An NNX layer with pytree=False must be part of an NNX model. An "
+            "Equinox model may be paired only with its own State. To leave a weight out, pass "
+            "rules=[pytorch.ignore(name)]."
+            + listing("weights", lost)
+        )
 
 
 def _list_steps(
@@ -233,11 +250,11 @@ def _tied_pairs(given: list[rules.Rule], names: Collection[str], prefix: str) ->
 
 
 def _drop_ignored(
-    steps: list[Step], ignores: list[rules.Ignore], stored: Collection[str]
+    steps: list[Step], ignores: list[rules.Ignore], others: Collection[str]
 ) -> tuple[list[Step], set[str], list[str]]:
     """The steps that stay, the names that go, and the rules that match nothing."""
     names = [{*step.unit.places, *(slot.name for slot in step.slots)} for step in steps]
-    everything = set(stored).union(*names)
+    everything = set(others).union(*names)
     hits = {rule.pattern: patterns.select(rule.pattern, everything) for rule in ignores}
     ignored = set().union(*hits.values())
     kept = [step for step, own in zip(steps, names, strict=True) if not own & ignored]

@@ -30,7 +30,16 @@ def transfers(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 
 def is_array(leaf: Any) -> bool:
-    return hasattr(leaf, "shape") and hasattr(leaf, "dtype")
+    """Whether a tree's leaf is an array, or JAX's stand-in for one.
+
+    A `shape` and a `dtype` do not make one: layers, `np.float32` and Gym's spaces have both.
+    """
+    return hasattr(type(leaf), "__array__") or isinstance(leaf, jax.ShapeDtypeStruct | jax.Ref)
+
+
+def is_stored_array(entry: Any) -> bool:
+    """Whether a checkpoint's entry, which need not be loaded, is no number or string."""
+    return hasattr(entry, "shape") and hasattr(entry, "dtype")
 
 
 def is_key(leaf: Any) -> bool:

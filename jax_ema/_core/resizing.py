@@ -18,7 +18,8 @@ _ALIGNMENT = 64  # Bytes.
 
 
 def can_resize(stored: Any, like: Any) -> bool:
-    if not placement.is_array(stored) or not placement.is_array(like) or placement.is_key(like):
+    are_arrays = placement.is_stored_array(stored) and placement.is_array(like)
+    if not are_arrays or placement.is_key(like):
         return False
     return len(stored.shape) == len(like.shape) and tuple(stored.shape) != tuple(like.shape)
 

@@ -185,7 +185,7 @@ def _holds(like: Any, stored: Any) -> bool:
     """Whether the target's type can hold every value of the stored one."""
     if not placement.is_array(like) or isinstance(like, str):
         return True  # A Python number or a string is replaced by what was stored.
-    if not placement.is_array(stored):
+    if not placement.is_stored_array(stored):
         return not isinstance(stored, str) and (isinstance(stored, int) or blend.is_averaged(like))
     dtype = like.dtype if isinstance(like, np.ndarray | np.generic) else jnp.result_type(like.dtype)
     return blend.is_averaged(like) == blend.is_averaged(stored) and np.can_cast(stored.dtype, dtype)

@@ -173,7 +173,9 @@ def _is_storable(leaf: Any) -> bool:
         return False
     if isinstance(leaf, int | bytes):
         leaf = np.asarray(leaf)
-    return not placement.is_array(leaf) or hasattr(tensorstore, getattr(leaf.dtype, "name", "?"))
+    if not placement.is_stored_array(leaf):
+        return True
+    return hasattr(tensorstore, getattr(leaf.dtype, "name", "?"))
 
 
 def _take_empty_arrays(tree: Any) -> tuple[Any, dict[str, Any]]:

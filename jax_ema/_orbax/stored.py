@@ -186,7 +186,7 @@ def as_leaf(value: Any, like: Any) -> Any:
 
 
 def _target(stored: Any, like: Any) -> Any:
-    if not placement.is_array(stored):
+    if not placement.is_stored_array(stored):
         return stored
     sharding = placement.sharding_of(like)
     if sharding is None or placement.is_key(like):

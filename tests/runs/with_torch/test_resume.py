@@ -390,3 +390,29 @@ def test_a_flat_dict_under_pytorchs_names_needs_no_port(tmp_path):
     for key in ("model", "ema"):
         torch.testing.assert_close(back[key], parts[key].state_dict())
     torch.testing.assert_close(back["opt"]["state"], parts["opt"].state_dict()["state"])
+
+
+def test_layers_that_look_like_arrays_cross_in_both_directions(tmp_path):
+    def make():
+        model = NnxNet()
+        model.a.shape = model.c.shape = (4, 4)  # They have a `dtype` already.
+        return model
+
+    expected = torch_run(tmp_path / "run.pt")
+    model, opt = pytorch.resume(tmp_path / "run.pt", tx_for("adam"), make())
+    for _ in range(20):
+        nnx_step(model, opt)
+    pytorch.export_run(
+        tmp_path / "back.pt", model, opt, like=tmp_path / "run.pt", tx=tx_for("adam")
+    )
+    back = torch.load(tmp_path / "back.pt")
+    for name in expected[0]:
+        torch.testing.assert_close(back["model"][name], expected[0][name], atol=1e-5, rtol=0)
+        torch.testing.assert_close(
+            back["ema"][f"module.{name}"], expected[1][name], atol=1e-5, rtol=0
+        )
+    model.gain = nnx.Param(1.0)
+    with pytest.raises(CheckpointError, match=r"(?s)cannot be converted.*gain"):
+        pytorch.export_run(tmp_path / "more.pt", model, opt, like=tmp_path / "run.pt")
+    with pytest.raises(CheckpointError, match=r"(?s)cannot be converted.*gain"):
+        pytorch.resume(tmp_path / "run.pt", tx_for("adam"), model)
