@@ -18,7 +18,7 @@ from jax_ema._core import paths, placement
 from jax_ema._errors import ArgumentError, CheckpointError, listing, warn
 from jax_ema._weights import folds
 from jax_ema._weights.tensors import Tensor, as_tensor, cast, cast_lazily
-from jax_ema._weights.weights import Framework, Origin, Weights, as_weights
+from jax_ema._weights.weights import Framework, Origin, Weights, as_weights, is_torch
 
 Like = TypeVar("Like")
 
@@ -56,18 +56,17 @@ def to_flax(state_dict: Mapping[str, Any], like: Like, *, rules: Iterable[Rule] 
 
 
 @placement.transfers
-def from_flax(
-    tree: Any, *, like: Mapping[str, Any] | None = None, rules: Iterable[Rule] = ()
-) -> dict[str, np.ndarray]:
+def from_flax(tree: Any, *, like: Any = None, rules: Iterable[Rule] = ()) -> dict[str, np.ndarray]:
     """A PyTorch state dict of NumPy arrays, from an NNX model, Linen variables or an Equinox model.
 
     The names are in the order in which the model defines its layers, where it still shows that.
 
     Args:
         tree: The model.
-        like: The PyTorch model's state dict. It lends its names, order and dtypes. Of its values,
-            it lends only the buffers that Flax has no place for, a LoRA's base, and what the rules
-            leave out with `ignore` or `within`.
+        like: The PyTorch module, or its state dict. It lends its names, order and dtypes. Of its
+            values, it lends only the buffers that Flax has no place for, a LoRA's base, and what
+            the rules leave out with `ignore` or `within`. A module knows all its buffers. A state
+            dict shows only integers, batch statistics and a few names, such as `inv_freq`.
         rules: The same list as for `to_flax`.
 
     Returns:
@@ -81,11 +80,27 @@ def from_flax(
         plan = _plan_export(model, rules)
         arrays = _load_all(transfer.to_state_dict(plan))
         return {k: arrays[k] for k in (*_block_by_block(plan), *arrays) if k in arrays}
-    own = as_weights(like)
+    like, own = _open_module(like) if is_torch(like, "Module") else (like, as_weights(like))
     plan, torch = fitting.fit(model, rules, own, is_export=True)
     plan = dataclasses.replace(plan, steps=[step for step in plan.steps if step.unit.leaves])
     arrays = _as_in(torch, _load_all(transfer.to_state_dict(plan)), plan)
     return _keep_mark(like, own, dict(zip(own, arrays.values(), strict=True)))
+
+
+def _open_module(module: Any) -> tuple[Mapping[str, Any], Weights]:
+    """Its state dict, and the same as `Weights` that know the buffers.
+
+    A hook may rename an entry or make a new tensor for it, so either may show a buffer.
+    """
+    state = module.state_dict(keep_vars=True)
+    declared = dict(module.named_buffers(remove_duplicate=False))
+    ids = set(map(id, declared.values()))
+    buffers = tuple(
+        name
+        for name, value in state.items()
+        if name in declared or id(value) in ids or name.rpartition(".")[2] == "_extra_state"
+    )
+    return state, dataclasses.replace(as_weights(state), buffers=buffers)
 
 
 def _keep_mark(
@@ -145,7 +160,7 @@ def _choose_value(old: Tensor, exported: np.ndarray | None, twin: np.ndarray | N
 
 
 def load_model(model: Model, plan: Plan, torch: Mapping[str, Tensor]) -> Any:
-    tensors, old = transfer.to_leaves(plan, torch), model.values()
+    tensors, old = transfer.to_leaves(plan, torch), model.weights
     empty = [".".join(k) for k, x in old.items() if k not in tensors and placement.is_abstract(x)]
     if empty:
         warn(f"These ignored leaves stay abstract; give them values.{listing('leaves', empty)}")
@@ -187,7 +202,8 @@ def convert(
 
 def _convert_to_jax(weights: Weights, flax: Model, rules: Iterable[Rule]) -> Weights:
     found = transfer.to_leaves(*fitting.fit(flax, rules, weights))
-    labels, tensors = paths.labels(flax.tree), {}
+    # A Variable that holds several arrays has one label, so each of those goes by its key.
+    labels, tensors = {key: ".".join(key) for key in flax.weights} | paths.labels(flax.tree), {}
     for key, value in flax.values().items():
         name = labels[key]
         if key not in found and placement.is_abstract(value):

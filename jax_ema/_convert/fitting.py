@@ -57,27 +57,30 @@ def _require_parameters(plan: Plan, torch: Mapping[str, Tensor], weights: Weight
     """An export must not fill in a parameter from the state dict that gives it its names."""
     stored_names = dict(zip(torch, weights, strict=True))
     exported = {tensor.identity for name, tensor in torch.items() if name not in plan.unused}
+    possible = set(order.possible_parameters(plan.unused))
+    parameters = set(weights.parameters or ())
     lacking = [
-        f"{name} {describe(plan.unused[name])}"
-        for name in order.possible_parameters(plan.unused)
-        if plan.unused[name].identity not in exported
-        and not _is_buffer(stored_names[name], weights)
+        f"{name} {describe(tensor)}"
+        for name, tensor in plan.unused.items()
+        if tensor.identity not in exported
+        and (
+            stored_names[name] in parameters
+            or (name in possible and not _is_buffer(stored_names[name], weights))
+        )
     ]
     if lacking:
         raise CheckpointError(
-            "The Flax model lacks weights that like has, so the result would mix two models. Add "
-            "them to the Flax model. If they are buffers, or are to keep like's values, pass "
-            f"rules=[pytorch.ignore(name), ...].{listing('only in like', lacking)}"
+            "The Flax model lacks tensors that like has and that may be parameters, so the result "
+            "could mix two models. Add them to the Flax model. If they are buffers, give from_flax "
+            "the PyTorch module itself as like, which knows. To keep like's values in any case, "
+            f"pass rules=[pytorch.ignore(name), ...].{listing('only in like', lacking)}"
         )
 
 
 def _is_buffer(name: str, weights: Weights) -> bool:
     if weights.buffers is not None:
         return name in weights.buffers
-    is_causal_mask = name.endswith(".bias") and len(weights.tensors[name].shape) == 4  # GPT-2's.
-    return name not in (weights.parameters or ()) and (
-        is_causal_mask or order.sounds_like_buffer(name)
-    )
+    return order.is_known_buffer(name, weights.tensors[name].shape)
 
 
 def _has_lora(model: Model) -> bool:

@@ -49,5 +49,15 @@ def explain_unreached(found: Rules) -> CheckpointError:
     )
 
 
+def explain_unpaired(found: Rules) -> CheckpointError:
+    return CheckpointError(
+        "The inputs reach weights that only one model has. The outputs that both give agree, but a "
+        "conversion would lose those weights. Give both models the same layers. If the difference "
+        "is intended, name the weights in an ignore rule of your own, in rules=."
+        + listing("weights", mismatches.shorten(found.unpaired))
+        + f"\n{_show(found)}"
+    )
+
+
 def _show(found: Rules) -> str:
-    return f"The closest rules, to paste and repair:\n{found}"
+    return f"The closest rules, to paste and repair:\n{found.show_draft()}"

@@ -48,7 +48,8 @@ def find_rules(
     """Finds the rules for `to_flax`, `from_flax` and `resume`. Neither model changes.
 
     The search goes back at most 400 times at one place, and 2,000 in all. Weights that the inputs
-    never reach pair up by name. Those that only PyTorch has get an `ignore` rule that says so.
+    never reach pair up by name. Those that only PyTorch has get an `ignore` rule that says so. A
+    layer that the inputs reach never gets one.
 
     Args:
         torch_model: The PyTorch module.
@@ -64,13 +65,15 @@ def find_rules(
         Rules under which `compare` passes, your own first. Print them, to paste into your code.
 
     Raises:
-        CheckpointError: The port differs, the search gave up, or the inputs never reach a layer of
-            the port. The message says which, and has the closest rules.
+        CheckpointError: The port differs, the search gave up, the inputs never reach a layer of
+            the port, or they reach one that only one model has. The message says which, and has
+            the closest rules.
     """
     torch_model = torch_watching.unwrap(torch_model)
     ours = port_tracing.as_inputs(inputs if flax_inputs is None else flax_inputs)
     module, like = flax_model if port_tracing.is_linen_pair(flax_model) else (None, flax_model)
     given = Given(models.survey(like), [rules] if isinstance(rules, Rule) else list(rules))
+    given.require_whole_model()
     forward = forward or (port_tracing.call if module is None else module.apply)
     base = _write_convolutions(given.model, forward, ours, module)
     if not of_type(given.rules, Lora):
@@ -91,6 +94,8 @@ def find_rules(
         _verify(found, state, functools.partial(compare, weights, theirs), bool(weights))
     if found.rules.unreached:
         raise failures.explain_unreached(found.rules)
+    if found.rules.unpaired:
+        raise failures.explain_unpaired(found.rules)
     return found.rules
 
 

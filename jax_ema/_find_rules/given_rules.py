@@ -30,9 +30,13 @@ class Given:
 
     def list_ignored(self, names: Collection[str]) -> set[str]:
         """Among the model's leaves and these PyTorch names."""
-        everything = {*names, *map(".".join, self.model.leaves)}
+        everything = {*names, *map(".".join, self.model.leaves), *self.model.list_unplaced()}
         ignores = rules.of_type(self.rules, rules.Ignore)
         return set().union(*(patterns.select(rule.pattern, everything) for rule in ignores))
+
+    def require_whole_model(self) -> None:
+        """The search would blame the port for a weight that it cannot exchange."""
+        plans.require_whole_model(self.model, self.model.leaves.values(), self.list_ignored(()))
 
     def is_zero(self, name: str) -> bool:
         zeros = rules.of_type(self.rules, rules.Zeros)

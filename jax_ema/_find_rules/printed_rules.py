@@ -14,8 +14,11 @@ INDEX = re.compile(r"(?<![^._])\d+(?![^.])")  # As in `blocks.0` and `blocks_0`.
 
 @dataclasses.dataclass(frozen=True)
 class Line:
+    """An error shows `draft` in place of the text of a rule that only a match could justify."""
+
     rule: Rule
     text: str
+    draft: str | None = None
 
 
 def write(function: Callable[..., Rule], *args: Any, **keywords: Any) -> Line:
@@ -38,19 +41,35 @@ class Rules(list[Rule]):
 
     Attributes:
         unreached: The port's weights that no input met, and that no rule gives a value.
+        unpaired: The learned weights that the inputs reach, and that only one model has.
         unwritten: What the search found, and no rule says.
     """
 
     def __init__(
-        self, lines: Sequence[Line], unreached: Sequence[str], unwritten: Sequence[str]
+        self,
+        lines: Sequence[Line],
+        unreached: Sequence[str],
+        unpaired: Sequence[str],
+        unwritten: Sequence[str],
     ) -> None:
         super().__init__(line.rule for line in lines)
-        self.unreached, self.unwritten = list(unreached), list(unwritten)
-        self._texts = {id(line.rule): line.text for line in lines}
+        self.unreached, self.unpaired = list(unreached), list(unpaired)
+        self.unwritten, self._lines = list(unwritten), {id(line.rule): line for line in lines}
 
     def __repr__(self) -> str:
-        body = "".join(f"    {self._texts.get(id(rule)) or _spell(rule)}\n" for rule in self)
-        return f"from jax_ema import pytorch\n\nrules = [\n{body}]"
+        return _show(line.text for line in self._list_lines())
+
+    def show_draft(self) -> str:
+        """The source for an error, where the rules are not proved."""
+        return _show(line.draft or line.text for line in self._list_lines())
+
+    def _list_lines(self) -> list[Line]:
+        return [self._lines.get(id(rule)) or quote(rule) for rule in self]
+
+
+def _show(texts: Iterable[str]) -> str:
+    body = "".join(f"    {text}\n" for text in texts)
+    return f"from jax_ema import pytorch\n\nrules = [\n{body}]"
 
 
 def generalise(name: str) -> str:

@@ -98,7 +98,8 @@ def run_search(
             "These inputs cannot tell some weights apart, since they have no effect. Pass richer "
             f"ones, such as several different tokens.{idle}"
         )
-    found = rule_writing.write_rules(given, units, chooser, as_weights(state).tensors, base)
+    stored, learned = as_weights(state).tensors, torch_uses.list_learned(torch_model)
+    found = rule_writing.write_rules(given, units, chooser, stored, learned, base)
     return Found(found, given, chooser, arguments)
 
 

@@ -44,7 +44,7 @@ def make_probes(model: Any) -> dict[str, Any]:
     """
     torch, found = torch_watching.load_torch(), {}
     generator = torch.Generator().manual_seed(0)
-    tables = {id(m.weight) for m in model.modules() if isinstance(m, torch.nn.Embedding)}
+    tables = _list_tables(model)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if not tensor.is_floating_point() or not tensor.numel():
             continue
@@ -53,6 +53,24 @@ def make_probes(model: Any) -> dict[str, Any]:
         probe = _draw(tensor, leaf, generator) if is_free or leaf.startswith("running_") else tensor
         found[name] = _as_probe(probe, tensor)
     return found
+
+
+def list_learned(model: Any) -> set[str]:
+    """The parameters that no port can compute: all but the frozen tables."""
+    tables = _list_tables(model)
+    return {
+        name
+        for name, tensor in model.named_parameters(remove_duplicate=False)
+        if tensor.numel()
+        and (
+            tensor.requires_grad or _is_free(tensor, name.rpartition(".")[2], id(tensor) in tables)
+        )
+    }
+
+
+def _list_tables(model: Any) -> set[int]:
+    embedding = torch_watching.load_torch().nn.Embedding
+    return {id(m.weight) for m in model.modules() if isinstance(m, embedding)}
 
 
 def _as_probe(values: Any, like: Any) -> Any:

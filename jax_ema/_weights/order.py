@@ -10,12 +10,11 @@ from jax_ema._weights.tensors import Shape, Tensor
 
 STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _PARAMETER = re.compile(r"(.*_)?(weight|bias)(?!_u$)(_\w*)?|original\d*")
-
-# The words for what models keep beside their parameters: masks, tables and schedules.
-_BUFFER = re.compile(
-    r"(.*_)?(mask|masked_bias|freqs?|frequencies|cache|cached|cos|sin|mean|std|var|variance|betas"
-    r"|alphas|sigmas|cumprod|buffer|buf|pe|encodings?|grid|coords|window|filter|anchors|u"
-    r"|table|ids|index|positions)(_.*)?"
+# Whole names that PyTorch's own layers and well-known models give only to buffers.
+_BUFFERS = (
+    *("weight_u", "_u", "_v"),  # Spectral norm's vectors.
+    *("inv_freq", "cos_cached", "sin_cached", "freqs_cis"),  # Rotary tables.
+    *("attn_mask", "causal_mask", "masked_bias"),
 )
 
 
@@ -28,12 +27,10 @@ def sounds_like_parameter(name: str) -> bool:
     return bool(_PARAMETER.fullmatch(name.rpartition(".")[2]))
 
 
-def sounds_like_buffer(name: str) -> bool:
-    """Whether projects commonly call a buffer so, and hardly ever a parameter."""
-    leaf = name.rpartition(".")[2].lower()
-    is_learned = not {"token", "embed", "embedding", "embeddings"}.isdisjoint(leaf.split("_"))
-    is_weight = leaf != "masked_bias" and sounds_like_parameter(leaf)
-    return bool(_BUFFER.fullmatch(leaf)) and not is_learned and not is_weight
+def is_known_buffer(name: str, shape: Shape) -> bool:
+    """Whether a floating tensor cannot be a parameter. Of most, only their module can tell."""
+    is_causal_mask = f".{name}".endswith(".attn.bias") and len(shape) == 4 and shape[:2] == (1, 1)
+    return is_causal_mask or name.rpartition(".")[2] in _BUFFERS
 
 
 def possible_parameters(tensors: Mapping[str, Tensor]) -> list[str]:

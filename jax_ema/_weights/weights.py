@@ -1,6 +1,7 @@
 """Named weights, and the facts that travel with them."""
 
 import dataclasses
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -126,4 +127,19 @@ def as_weights(state_dict: Mapping[str, Any]) -> Weights:
     is_from_module = hasattr(state_dict, "_metadata")  # As `state_dict()` marks its result.
     noted = versions.take(versions.keep_plain(getattr(state_dict, "_metadata", None)))
     ordered = is_from_module or order.judge(tensors)
-    return Weights(tensors, ordered=ordered, _origin=Origin(versions=noted))
+    parameters = _list_declared(state_dict) or None
+    return Weights(tensors, ordered=ordered, parameters=parameters, _origin=Origin(versions=noted))
+
+
+def _list_declared(state_dict: Mapping[str, Any]) -> tuple[str, ...]:
+    """The first name of each `nn.Parameter`, as in `named_parameters()` or with `keep_vars`."""
+    first: dict[int, str] = {}
+    for name, value in state_dict.items():
+        if is_torch(value, "Parameter"):
+            first.setdefault(id(value), name)
+    return tuple(first.values())
+
+
+def is_torch(value: Any, class_name: str) -> bool:
+    """`isinstance` for a class of `torch.nn`, without importing torch."""
+    return isinstance(value, getattr(sys.modules.get("torch.nn"), class_name, ()))
