@@ -1,8 +1,19 @@
 """Chooses the tensors for a layout that holds only parameters, and refuses to guess at a list."""
 
+import re
+from collections.abc import Mapping
+
 from jax_ema._errors import CheckpointError, listing
 from jax_ema._weights import order, ties
+from jax_ema._weights.tensors import Tensor
 from jax_ema._weights.weights import Weights
+
+# Of attention, of recurrent layers and of weight norm.
+_OTHER_PARAMETERS = re.compile(
+    r"(in|q|k|v)_proj_weight|in_proj_bias|bias_[kv]"
+    r"|(weight|bias)_(ih|hh|hr)(_l\d+(_reverse)?)?"
+    r"|weight_[gv]|original\d*"
+)
 
 
 def choose(average: Weights) -> list[str]:
@@ -38,10 +49,35 @@ def _require_order(average: Weights, names: list[str]) -> None:
 
 
 def _require_parameters(average: Weights, names: list[str]) -> None:
+    """An optimizer that has fewer parameters leaves the others in doubt, whatever their names."""
     known = set(average.parameters or ())
-    if unsure := [k for k in names if k not in known and not order.sounds_like_parameter(k)]:
+    unsure = [name for name in names if name not in known]
+    if average.parameters is None:
+        unsure = [name for name in unsure if not _is_part_of_layer(name, average.tensors)]
+    if unsure:
         cause = "the source does not tell parameters from buffers"
         raise _refuse(cause, listing("these could be either", unsure))
+
+
+def _is_part_of_layer(name: str, tensors: Mapping[str, Tensor]) -> bool:
+    """Whether a tensor has the name, the shape and the neighbours of a parameter in `torch.nn`.
+
+    These have not: a loss's class weights, a fixed filter, a causal mask that is called `bias`, and
+    the weights of a frozen batch norm, which has no counter.
+    """
+    layer, dot, leaf = name.rpartition(".")
+
+    def has(other: str) -> bool:
+        return f"{layer}{dot}{other}" in tensors
+
+    if has("running_mean") and not has("num_batches_tracked"):
+        return False
+    if leaf == "weight":
+        shape = tensors[name].shape
+        return has("bias") or (len(shape) > 1 and min(shape[:2]) > 1)
+    if leaf == "bias":
+        return has("weight") or has("weight_v") or has("parametrizations.weight.original0")
+    return bool(_OTHER_PARAMETERS.fullmatch(leaf))
 
 
 def _require_no_twins(average: Weights, names: list[str]) -> None:

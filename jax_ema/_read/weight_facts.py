@@ -20,7 +20,7 @@ from jax_ema._read.decision import Average, Decision, read_stored_names
 from jax_ema._read.model_names import Names
 from jax_ema._read.name_recovery import NamedCopies
 from jax_ema._storage import addresses, json_files, spans
-from jax_ema._weights import adapters, order, versions
+from jax_ema._weights import adapters, dtypes, order, versions
 from jax_ema._weights.tensors import Tensor, Tensors
 from jax_ema._weights.weights import Framework, Origin, Role, Weights
 
@@ -214,15 +214,21 @@ def _infer_parameters(
     with contextlib.suppress(CheckpointError):
         if pair and pair.copies.naming == "position" and not pair.copies.derive:
             return _Parameters(pair.averaged, True)
-        if ordered is not False and (optimized := _list_optimized(model, tensors)):
-            return optimized
-        if pair and len(pair.averaged) < len(tensors):
+        optimized = None if ordered is False else _list_optimized(model, tensors)
+        if not (optimized and optimized.names) and pair and _omits_floats(pair.averaged, tensors):
             return _Parameters(list(filter(pair.averaged.__contains__, tensors)), False)
+        return optimized
     return None
 
 
+def _omits_floats(averaged: Collection[str], tensors: Tensors) -> bool:
+    """An average of every floating tensor says nothing about which are parameters."""
+    floats = (name for name, tensor in tensors.items() if dtypes.is_inexact(tensor.dtype))
+    return not all(name in averaged for name in floats)
+
+
 def _list_optimized(model: Candidate, tensors: Tensors) -> _Parameters | None:
-    """The parameters of the file's only optimizer, which may leave out frozen ones."""
+    """The parameters of the file's only optimizer. Any others are buffers, or are frozen."""
     states = optimizer_states.locate(model.index)
     if len(states) != 1:
         return None
@@ -230,8 +236,8 @@ def _list_optimized(model: Candidate, tensors: Tensors) -> _Parameters | None:
     pool = order.possible_parameters(tensors)
     if len(shapes) == len(pool):
         return _Parameters(pool, True)
-    fit = order.only_fit(shapes, [tensors[name].shape for name in pool])
-    if not fit:
+    if len(shapes) > len(pool):  # It also trains another model.
         return None
-    stepped = [pool[i] for i, shape in zip(fit, shapes, strict=True) if shape is not None]
+    fit = order.only_fit(shapes, [tensors[name].shape for name in pool]) or []
+    stepped = [pool[i] for i, shape in zip(fit, shapes, strict=False) if shape is not None]
     return _Parameters(stepped, False)

@@ -89,7 +89,9 @@ def _keep_ties(tensors: dict[str, Tensor], sets: list[Weights]) -> dict[str, Ten
 def _add_shared_facts(tensors: dict[str, Tensor], sets: list[Weights]) -> Weights:
     """The sources are one model, so what any of them knows holds for all."""
     ordered = max(reversed(sets), key=lambda one: order.rank_certainty(one.ordered))
-    listed = max(reversed(sets), key=lambda one: (one.buffers is not None, bool(one.parameters)))
+    listed = max(
+        reversed(sets), key=lambda one: (one.buffers is not None, one.parameters is not None)
+    )
     frameworks = {one.framework for one in sets} - {None}
     return Weights(
         {name: tensors[name] for name in ordered},
