@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import safetensors.numpy
 from flax import nnx
 from flax.training.train_state import TrainState
 from support import assert_close
@@ -96,6 +97,18 @@ def write_everything(folder):
     write_set_average(folder)
     write_marked_links(folder)
     write_empty_array_and_courses(folder)
+    write_notes(folder)
+
+
+NOTED = ["noted.pt", "noted", "noted.safetensors"]
+
+
+def write_notes(folder):
+    with tempfile.TemporaryDirectory() as scratch:
+        source = Path(scratch, "in.safetensors")
+        safetensors.numpy.save_file({"a.weight": TABLE}, source, {"ss_steps": "800"})
+        for name in NOTED:
+            jax_ema.write(folder / name, jax_ema.read(source).weights())
 
 
 def write_marked_links(folder):
@@ -261,6 +274,15 @@ def test_a_stored_empty_array_and_an_abandoned_course(stored):
     assert (found["none"].shape, found["done"]) == ((2, 0), True)
     assert_close(posthoc.reconstruct(stored / "restarted", 0.5)["w"], 4)
     assert_close(posthoc.reconstruct(stored / "restarted/abandoned/course-2", 0.5)["w"], 2)
+
+
+@pytest.mark.parametrize("stored", ARCHIVES[6:], ids=lambda p: p.name, indirect=True)
+@pytest.mark.parametrize("name", NOTED)
+def test_stored_notes(stored, name, tmp_path):
+    jax_ema.write(tmp_path / "out.safetensors", jax_ema.read(stored / name).weights())
+    with safetensors.safe_open(tmp_path / "out.safetensors", "np") as file:
+        assert file.metadata()["ss_steps"] == "800"
+        np.testing.assert_array_equal(file.get_tensor("a.weight"), TABLE)
 
 
 if __name__ == "__main__":

@@ -12,8 +12,9 @@ from jax_ema._cli import display, inputs
 from jax_ema._cli.display import ROLES
 from jax_ema._cli.sources import Reading, read_names, with_reading_flags
 from jax_ema._layouts import table
-from jax_ema._read import report, series
+from jax_ema._read import adapter_settings, report, series
 from jax_ema._storage import addresses
+from jax_ema._weights import sums
 
 app = typer.Typer(
     help="Inspect, convert, compare and merge averaged weights, in PyTorch or Orbax checkpoints.",
@@ -48,6 +49,9 @@ Layout = Annotated[str, typer.Option(help=f"For the output: {', '.join(table.WRI
 Base = Annotated[
     str | None,
     typer.Option(help="The model that the run started from. It supplies what the source lacks."),
+]
+AdapterConfig = Annotated[
+    str | None, typer.Option(help="A LoRA's adapter_config.json, if it is not beside it.")
 ]
 
 
@@ -122,9 +126,7 @@ def convert(
     force: Force = False,
     param_names: ParamNames = None,
     base: Base = None,
-    adapter_config: Annotated[
-        str | None, typer.Option(help="A LoRA's adapter_config.json, if it is not beside it.")
-    ] = None,
+    adapter_config: AdapterConfig = None,
     count: Annotated[
         int | None, typer.Option(min=0, help="The average's updates, for layouts that store them.")
     ] = None,
@@ -137,7 +139,7 @@ def convert(
         is_orbax = not entry.is_folder and not Path(dst).suffix[1:].isalpha()
         copies = inputs.convert_all(taken, model, "jax" if is_orbax else "pytorch")
     with display.progress("Converting", *copies) as (first, *rest):
-        jax_ema.write(
+        borrowed = jax_ema.write(
             dst,
             [first, *rest] if entry.is_folder else first,
             online=rest[0] if rest and not entry.is_folder else None,
@@ -152,7 +154,7 @@ def convert(
         )
     display.account(src, ckpt.parts, taken)
     display.framework(first.framework or ckpt.framework, is_converted=bool(model))
-    display.written(first, dst, base)
+    display.written(first, dst, base, borrowed)
 
 
 @app.command()
@@ -198,6 +200,13 @@ def merge(
     ] = None,
     layout: Layout = table.DEFAULT,
     base: Base = None,
+    adapter_config: AdapterConfig = None,
+    max_gap: Annotated[
+        float,
+        typer.Option(
+            min=0, help="For LoRAs without --base: the largest error to accept, as a share."
+        ),
+    ] = sums.MAX_GAP,
 ) -> None:
     """Average several checkpoints: equally, by given shares, or by a decay."""
     parts = inputs.parse_shares(shares, decay, last or len(sources))
@@ -206,6 +215,7 @@ def merge(
         opened = series.sort_by_step(opened)
     sources = [path for path, _ in opened]
     taken = [inputs.take(ckpt, weights, name, buffers) for _, ckpt in opened]
+    taken = [adapter_settings.add_given(one, adapter_config) for one in taken]
     inputs.require_one_copy(opened, taken)
     display.columns(
         [
@@ -213,7 +223,9 @@ def merge(
             for number, (part, one, path) in enumerate(zip(parts, taken, sources, strict=True), 1)
         ]
     )
-    _write("Merging", output, jax_ema.merge(taken, parts), dtype, force, layout, base)
+    is_folded = base is not None and layout != "peft"
+    merged = (sums.merge_for_base if is_folded else jax_ema.merge)(taken, parts, max_gap=max_gap)
+    _write("Merging", output, merged, dtype, force, layout, base)
 
 
 @app.command()
@@ -290,5 +302,7 @@ def _write(
     base: str | None,
 ) -> None:
     with display.progress(title, weights) as (watched,):
-        jax_ema.write(path, watched, dtype=dtype, overwrite=force, layout=layout, base=base)
-    display.written(weights, path, base)
+        borrowed = jax_ema.write(
+            path, watched, dtype=dtype, overwrite=force, layout=layout, base=base
+        )
+    display.written(weights, path, base, borrowed)

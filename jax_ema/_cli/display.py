@@ -1,5 +1,6 @@
 """Prints to the terminal. Whatever came from a file is shown as text."""
 
+import collections
 import contextlib
 import dataclasses
 import itertools
@@ -18,6 +19,7 @@ from jax_ema._weights.tensors import Tensor
 
 ROLES = {"ema": "the average", "online": "the trained weights", "weights": "the weights"}
 _MOST_PARTS = 20
+_MOST_NAMES = 40
 _FRAMEWORKS = {"pytorch": "PyTorch", "jax": "Flax"}
 
 
@@ -122,11 +124,30 @@ def framework(name: str, is_converted: bool) -> None:
         say(f"Names and axes stay as they are ({_FRAMEWORKS[name]}'s); --model converts them.")
 
 
-def written(weights: Weights, path: str, base: str | None = None) -> None:
-    say(
-        f"Wrote {len(weights)} tensors to {path}"
-        + (f", over {addresses.show(base)}." if base else ".")
-    )
+def written(weights: Weights, path: str, base: str | None, borrowed: Sequence[str] | None) -> None:
+    """`borrowed` are the names of the weights that came from the base."""
+    if not base:
+        say(f"Wrote {len(weights)} tensors to {path}.")
+        return
+    say(f"Wrote {len(weights)} tensors to {path}, over {addresses.show(base)}.")
+    names = borrowed or []
+    say(f"{len(names)} of the weights came from the base{':' if names else '.'}")
+    for line in _summarise(names):
+        say(f"  {line}")
+
+
+def _summarise(names: Sequence[str]) -> list[str]:
+    """Lines that cover every name: as it is, or with those of other blocks, or by its start."""
+    if len(names) <= _MOST_NAMES:
+        return list(names)
+    parts = [["*" if part.isdecimal() else part for part in name.split(".")] for name in names]
+    for depth in range(max(map(len, parts)), 0, -1):
+        counts = collections.Counter(
+            ".".join(own if len(own) <= depth else [*own[:depth], "*"]) for own in parts
+        )
+        if len(counts) <= _MOST_NAMES:
+            break
+    return [f"{pattern}  ({count})" for pattern, count in counts.items()]
 
 
 def command(*words: object) -> str:

@@ -16,7 +16,7 @@ from jax_ema._convert.plan import Plan
 from jax_ema._convert.rules import Rule
 from jax_ema._core import paths, placement
 from jax_ema._errors import ArgumentError, CheckpointError, listing, warn
-from jax_ema._weights import folds
+from jax_ema._weights import folds, notes
 from jax_ema._weights.tensors import Tensor, as_tensor, cast, cast_lazily
 from jax_ema._weights.weights import Framework, Origin, Weights, as_weights, is_torch
 
@@ -193,14 +193,18 @@ def convert(
             "converts PyTorch weights to an Orbax folder, or Flax weights to a PyTorch file."
         )
     facts: dict[str, Any] = {"count": weights.count, "settings": weights.settings, "ordered": False}
+    noted = notes.after_renaming(weights._origin.notes)
+    origin = Origin(find_step=weights._origin.find_step, notes=noted)
     if to == "pytorch":
         plan = _plan_export(fill(models.survey(model), weights), rules)
-        origin = Origin(find_step=weights._origin.find_step)
         return Weights(transfer.to_state_dict(plan), weights.role, to, **facts, _origin=origin)
-    return dataclasses.replace(_convert_to_jax(weights, models.survey(model), rules), **facts)
+    converted = _convert_to_jax(weights, models.survey(model), rules, origin)
+    return dataclasses.replace(converted, **facts)
 
 
-def _convert_to_jax(weights: Weights, flax: Model, rules: Iterable[Rule]) -> Weights:
+def _convert_to_jax(
+    weights: Weights, flax: Model, rules: Iterable[Rule], origin: Origin
+) -> Weights:
     found = transfer.to_leaves(*fitting.fit(flax, rules, weights))
     # A Variable that holds several arrays has one label, so each of those goes by its key.
     labels, tensors = {key: ".".join(key) for key in flax.weights} | paths.labels(flax.tree), {}
@@ -218,6 +222,4 @@ def _convert_to_jax(weights: Weights, flax: Model, rules: Iterable[Rule]) -> Wei
             dict.fromkeys(functions) | {k: values[labels[k]] for k in flax.values()}
         )
 
-    return Weights(
-        tensors, weights.role, "jax", _origin=Origin(nest=nest, find_step=weights._origin.find_step)
-    )
+    return Weights(tensors, weights.role, "jax", _origin=dataclasses.replace(origin, nest=nest))

@@ -96,8 +96,7 @@ def require_whole_model(model: Model, converted: Iterable[Leaf], ignored: Collec
             "The model has weights that cannot be converted. A parameter must be an array, and not "
             "a Python number. An NNX layer with pytree=False must be part of an NNX model. An "
             "Equinox model may be paired only with its own State. To leave a weight out, pass "
-            "rules=[pytorch.ignore(name)]."
-            + listing("weights", lost)
+            "rules=[pytorch.ignore(name)]." + listing("weights", lost)
         )
 
 

@@ -14,6 +14,7 @@ from jax_ema._formats.torch import torch_writer
 from jax_ema._storage import addresses
 from jax_ema._storage.atomic_write import SPARE, Files, Sharded
 from jax_ema._storage.drafts import Writer
+from jax_ema._weights.notes import Notes
 from jax_ema._weights.tensors import Tensor
 
 TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar", ".pkl")
@@ -49,7 +50,11 @@ def as_json(value: Any) -> Writer:
 
 
 def as_safetensors(
-    path: Path, entries: Mapping[str, Tensor], metadata: dict[str, Any], shard_bytes: int
+    path: Path,
+    entries: Mapping[str, Tensor],
+    metadata: dict[str, Any],
+    notes: Notes,
+    shard_bytes: int,
 ) -> Files:
     """One file, or shards and an index as Hugging Face names them."""
     shards: list[dict[str, Tensor]] = [{}]
@@ -61,7 +66,9 @@ def as_safetensors(
         size += tensor.nbytes
 
     def writer(shard: dict[str, Tensor]) -> Writer:
-        return then_open(lambda to: safetensors_format.write(to, shard, json.dumps(metadata)))
+        return then_open(
+            lambda to: safetensors_format.write(to, shard, json.dumps(metadata), notes)
+        )
 
     if len(shards) == 1:
         return {path: writer(shards[0])}

@@ -16,10 +16,12 @@ from jax_ema._formats.views import View
 from jax_ema._storage import json_files, limits
 from jax_ema._storage.spans import Span
 from jax_ema._weights import dtypes, tensors
+from jax_ema._weights.notes import Notes
 from jax_ema._weights.order import sounds_like_parameter
 from jax_ema._weights.tensors import Tensor, Unreadable
 
 _OUR_KEY = "jax_ema"
+_NOTE = re.compile(r"modelspec\..*|ss_.*|format|name|title|description|notes?|comment|type")
 _UNFIT_NAME = re.compile(r"\A__metadata__\Z|[\ud800-\udfff]")  # UTF-8 has no surrogates.
 _BY_CODE = {code: dtypes.BY_NAME[name] for name, code in dtypes.SAFETENSORS_CODE.items()}
 
@@ -39,18 +41,17 @@ def read(file: Span) -> tuple[dict[str, Tensor | Unreadable], dict[str, str], st
 def list_ties(names: Collection[str], metadata: Mapping[str, str]) -> dict[str, str]:
     """The names that `save_model` dropped, each with the one that it kept of that tensor.
 
-    It notes them among the user's own metadata, so a key counts only if it looks like a weight's.
+    It notes them among the user's own metadata. Any entry whose text is a tensor's name counts,
+    unless `save_model` could not have written it or its key is a usual one for a note.
     """
     pairs = {key: kept for key, kept in metadata.items() if kept in names and key not in names}
     return {key: kept for key, kept in pairs.items() if _is_weights_name(key, kept)}
 
 
 def _is_weights_name(key: str, kept: str) -> bool:
-    layer, _, leaf = key.rpartition(".")
-    # `save_model` keeps the name that is first in the alphabet.
-    if sounds_like_parameter(key) or (layer not in ("", "modelspec") and key > kept):
-        return True
-    return kept.rpartition(".")[2] == leaf
+    """`save_model` keeps the name that is first in the alphabet. huggingface_hub may keep any."""
+    is_like_kept = key.rpartition(".")[2] == kept.rpartition(".")[2]
+    return not _NOTE.fullmatch(key) and (key > kept or is_like_kept or sounds_like_parameter(key))
 
 
 def list_ranges(file: Span) -> dict[str, tuple[int, int]]:
@@ -95,8 +96,8 @@ def _check_shape(*shape: int) -> tuple[tuple[int, ...], int]:
     return shape, math.prod(shape)
 
 
-def write(stream: BinaryIO, entries: Mapping[str, Tensor], metadata: str) -> None:
-    header: dict[str, object] = {"__metadata__": {"format": "pt", _OUR_KEY: metadata}}
+def write(stream: BinaryIO, entries: Mapping[str, Tensor], metadata: str, notes: Notes) -> None:
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **notes, _OUR_KEY: metadata}}
     # The header keeps the caller's order. The data goes widest first, so every tensor is aligned.
     order, end = sorted(entries, key=lambda name: -entries[name].dtype.itemsize), 0
     header |= dict.fromkeys(entries)

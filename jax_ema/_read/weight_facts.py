@@ -15,12 +15,12 @@ from jax_ema._index.claims import Sole
 from jax_ema._index.index import Index
 from jax_ema._index.locations import is_within_any, last, relative
 from jax_ema._optimizers import optimizer_states
-from jax_ema._read import metadata, name_recovery
+from jax_ema._read import adapter_settings, metadata, name_recovery
 from jax_ema._read.decision import Average, Decision, read_stored_names
 from jax_ema._read.model_names import Names
 from jax_ema._read.name_recovery import NamedCopies
-from jax_ema._storage import addresses, json_files, spans
-from jax_ema._weights import adapters, dtypes, order, versions
+from jax_ema._storage import addresses
+from jax_ema._weights import adapters, dtypes, notes, order, versions
 from jax_ema._weights.tensors import Tensor, Tensors
 from jax_ema._weights.weights import Framework, Origin, Role, Weights
 
@@ -139,8 +139,20 @@ def _describe_origin(checkpoint: Index, sources: list[Candidate]) -> Origin:
         sources[0].describe(checkpoint.whole),
         find_step=functools.partial(optimizer_states.find_step, whole),
         versions=next(filter(None, map(_find_versions, sources[::-1])), {}),
+        notes=_read_notes(_find_file(sources[0])),
     )
     return _add_structure(origin, model) if model.index.is_jax else origin
+
+
+def _read_notes(file: Contents) -> notes.Notes:
+    """A header's ties are among the tensors by now. Other formats have notes in our metadata."""
+    stored = file.metadata.get("notes")
+    if not file.header and isinstance(stored, dict):
+        return notes.keep_lasting({k: text for k, text in stored.items() if isinstance(text, str)})
+    own = {
+        k: text for k, text in file.header.items() if k not in file.root or text not in file.root
+    }
+    return notes.keep_lasting(own)
 
 
 def _find_versions(candidate: Candidate) -> versions.Versions:
@@ -180,17 +192,7 @@ def list_rest(whole: Index, is_taken: Callable[[str], bool]) -> Tensors:
 
 def _find_adapter_config(sources: list[Candidate], origin: Origin) -> dict[str, Any] | None:
     files = list(map(_find_file, sources))
-    for file in files:
-        if isinstance(stored := file.metadata.get("adapter"), dict):
-            return stored
-        if text := file.header.get("lora_adapter_metadata"):
-            with spans.reading(file.path):
-                return json_files.parse_object(text)
-    for folder in origin.folders:
-        if addresses.is_file(folder / adapters.CONFIG_FILE):
-            return json_files.read_object(folder / adapters.CONFIG_FILE)
-    # diffusers keeps no configuration beside this file, and its loader then uses a scale of 1.
-    return {} if any(file.path.name.startswith("pytorch_lora_weights") for file in files) else None
+    return adapter_settings.find_stored(files, origin.folders, last(sources[0].full_location))
 
 
 def _find_parameters(tensors: Tensors, model: Candidate, like: Names | None) -> _Parameters | None:

@@ -6,6 +6,8 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from jax_ema._errors import CheckpointError, listing
 from jax_ema._weights import adapter_variants
 from jax_ema._weights.tensors import Tensor, Tensors
@@ -17,6 +19,7 @@ _FACTOR = re.compile(
     r"[._](lora_(?P<embedding>embedding_)?(?P<letter>[AB])|lora(_linear_layer)?[._](?P<word>down|up))"
     r"(\.(?P<adapter>(?!weight$|bias$)[^.]+))?(\.(?P<leaf>weight|bias))?"
 )
+_NNX_FACTOR = re.compile(r"(?P<layer>(.*[._])?)lora_a(?P<box>(\.value)?)")
 _INNER_LAYER = re.compile(r"\.(base_layer|modules_to_save(\.[^.]+(?=\..))?)(?=\.)")
 _LAYERS_OWN = ("weight", "bias", "alpha")
 _PASS_CONFIG = "Pass adapter_config= (--adapter-config), the run's adapter_config.json"
@@ -59,6 +62,46 @@ class Adapter:
 
     def is_copied(self, name: str) -> bool:
         return any(f"{module}." in name for module in self.copied or ())
+
+
+@dataclasses.dataclass(frozen=True)
+class Pair:
+    """The names of one layer's two factors. NNX's are the transposes of PyTorch's."""
+
+    layer: str
+    down: str
+    up: str
+    is_transposed: bool
+
+    def load(self, weights: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """As float64 matrices, whose product `up @ down` is the change before its scale."""
+        down, up = (weights[name].astype("f8") for name in (self.down, self.up))
+        if self.is_transposed:
+            down, up = down.T, np.moveaxis(up, 0, -1)
+        return down.reshape(len(down), -1), up.reshape(-1, len(down))
+
+
+def list_pairs(tensors: Mapping[str, Tensor]) -> list[Pair]:
+    """The factors that multiply as a LoRA's do, even in a variant that `parse` refuses."""
+    found: dict[tuple[str, str], dict[str, str]] = {}
+    named = [name for name in tensors if "lora" in name]
+    for name in named:
+        if match := _FACTOR.fullmatch(name.replace(PEFT_PREFIX, "", 1)):
+            found.setdefault((_name_layer(match), match["adapter"]), {})[_name_field(match)] = name
+    pairs = [Pair(k[0], own.get("down", ""), own.get("up", ""), False) for k, own in found.items()]
+    for name in named:
+        if match := _NNX_FACTOR.fullmatch(name):
+            pairs.append(Pair(match["layer"], name, f"{match['layer']}lora_b{match['box']}", True))
+    return [pair for pair in pairs if _multiplies(pair, tensors)]
+
+
+def _multiplies(pair: Pair, tensors: Mapping[str, Tensor]) -> bool:
+    down, up = (tensors.get(name) for name in (pair.down, pair.up))
+    if down is None or up is None or min(len(down.shape), len(up.shape)) < 2 or not up.size:
+        return False
+    if pair.is_transposed:
+        return down.shape[-1] == up.shape[0]
+    return up.size == up.shape[0] * down.shape[0]
 
 
 def is_adapter(names: Iterable[str]) -> bool:
@@ -164,9 +207,13 @@ def _settings_for(
 ) -> tuple[Mapping[str, Any] | None, str]:
     """The settings that apply to a layer, and its name as they spell it."""
     component, _, inner = layer.partition(".")
-    prefix = component + "."
-    own = {k.removeprefix(prefix): v for k, v in (config or {}).items() if k.startswith(prefix)}
+    own = settings_under(f"{component}.", config or {})
     return (own, inner) if own else (config, layer)
+
+
+def settings_under(prefix: str, config: Mapping[str, Any]) -> dict[str, Any]:
+    """One component's part of diffusers' configuration for a pipeline."""
+    return {key.removeprefix(prefix): v for key, v in config.items() if key.startswith(prefix)}
 
 
 def _find_alpha(layer: str, down: Tensor, settings: Mapping[str, Any] | None) -> float:

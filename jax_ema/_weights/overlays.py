@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -18,17 +19,26 @@ def overlay(base: Weights, weights: Weights) -> Weights:
 
     Factors change only their own layer, even a tied one. Where PEFT ties them, it stores both.
     """
-    adapter = Adapter({}, dict(weights.tensors))
+    adapter, noted = Adapter({}, dict(weights.tensors)), weights._origin.notes
     if adapters.is_adapter(weights) and not adapters.is_adapter(base):
-        adapter = adapters.parse(weights.tensors, weights.adapter)
+        adapter, noted = adapters.parse(weights.tensors, weights.adapter), {}
     homes = _find_homes(adapter, base.tensors)
     replaced = {homes[name]: t for name, t in adapter.whole.items() if name in homes}
     layers = {homes[f"{layer}.weight"]: factors for layer, factors in adapter.layers.items()}
 
-    tensors = {**base.tensors, **replaced, **_follow_ties(adapter, homes, replaced, base.tensors)}
-    folded = _fold_all(layers, tensors)
-    facts = {"role": weights.role, "count": weights.count, "settings": weights.settings}
-    return dataclasses.replace(base, tensors=tensors | folded, **facts)  # type: ignore[arg-type]
+    new = replaced | _follow_ties(adapter, homes, replaced, base.tensors)
+    new |= _fold_all(layers, {**base.tensors, **new})
+    origin = dataclasses.replace(
+        base._origin,
+        notes={**base._origin.notes, **noted},
+        from_base=frozenset(base.keys() - new.keys()),
+    )
+    facts: dict[str, Any] = {
+        "role": weights.role,
+        "count": weights.count,
+        "settings": weights.settings,
+    }
+    return dataclasses.replace(base, tensors={**base.tensors, **new}, _origin=origin, **facts)
 
 
 def _find_homes(adapter: Adapter, base: Mapping[str, Tensor]) -> dict[str, str]:

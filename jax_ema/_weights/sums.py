@@ -1,6 +1,5 @@
 """Weighted sums of sets of weights."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,16 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from jax_ema._errors import ArgumentError, CheckpointError, differences, listing, warn
-from jax_ema._weights import adapters, dtypes, order
+from jax_ema._errors import ArgumentError, CheckpointError, differences, warn
+from jax_ema._weights import adapter_sums, adapters, dtypes, notes, order
 from jax_ema._weights.tensors import Tensor, cast
 from jax_ema._weights.weights import Weights, as_weights
 
+MAX_GAP = 0.05
 _CHUNK = 2**16
 _WIDER: dict[int, Any] = {1: np.float32, 2: np.float32, 4: np.float64, 8: np.longdouble}
 
 
-def merge(sources: Sequence[Mapping[str, Any]], shares: Iterable[float] | None = None) -> Weights:
+def merge(
+    sources: Sequence[Mapping[str, Any]],
+    shares: Iterable[float] | None = None,
+    *,
+    max_gap: float = MAX_GAP,
+) -> Weights:
     """The average of several sets of one model's weights, worked out as each tensor is read.
 
     The result has the last source's types, and its integer tensors.
@@ -29,45 +34,55 @@ def merge(sources: Sequence[Mapping[str, Any]], shares: Iterable[float] | None =
     Args:
         sources: From `read`, or any state dicts.
         shares: A number for each, scaled to add up to 1. By default they are equal.
+        max_gap: For LoRA adapters, whose factors are averaged: how far their product may be from
+            the average of the sources' products, as a share of that.
 
     Returns:
         The merged weights, for `write`.
 
     Raises:
         CheckpointError: The sources differ in their names or shapes, or are adapters of different
-            scales.
+            scales or with a gap above `max_gap`.
         ValueError: The shares do not fit the sources.
     """
+    if not max_gap >= 0:
+        raise ArgumentError(f"max_gap must not be negative, but it is {max_gap}.")
+    sets, parts = _check(sources, shares)
+    adapter_sums.require_one_scale(sets)
+    adapter_sums.require_small_gap(sets, parts, max_gap)
+    return _add_up(sets, parts)
+
+
+def merge_for_base(
+    sources: Sequence[Weights], shares: Iterable[float], *, max_gap: float
+) -> Weights:
+    """As `merge`, for a result that goes over a base. It is as if each adapter were folded in."""
+    if not adapters.is_adapter(sources[-1]):
+        return merge(sources, shares, max_gap=max_gap)
+    sets, parts = _check(sources, shares)
+    mean = _add_up(sets, parts)
+    scaled = [
+        dataclasses.replace(s, adapter=mean.adapter) if s.adapter is None else s for s in sets
+    ]
+    return adapter_sums.stack(mean, scaled, parts)
+
+
+def _check(
+    sources: Sequence[Mapping[str, Any]], shares: Iterable[float] | None
+) -> tuple[list[Weights], np.ndarray]:
     parts = np.ones(len(sources)) if shares is None else np.array(list(shares), float)
     if len(parts) != len(sources) or not 0 < parts.sum() < np.inf:
         raise ArgumentError(f"shares must be {len(sources)} numbers that have a positive sum.")
     sets = list(map(as_weights, sources))
     require_one_model({f"source {number}": one for number, one in enumerate(sets, 1)})
-    _require_one_scale(sets)
+    return sets, parts
+
+
+def _add_up(sets: list[Weights], shares: np.ndarray) -> Weights:
     if {"ema", "online"} <= {one.role for one in sets}:
         warn("Some of these are averages, and some are trained weights. They are merged as given.")
-    tensors = {name: _sum_lazily(name, sets, parts) for name in sets[-1]}
+    tensors = {name: _sum_lazily(name, sets, shares) for name in sets[-1]}
     return _add_shared_facts(_keep_ties(tensors, sets), sets)
-
-
-def _require_one_scale(sets: list[Weights]) -> None:
-    """An adapter's factors mean something only with its scale, and the result can have just one."""
-    if not adapters.is_adapter(sets[-1]):
-        return
-    scales = {}
-    for number, one in enumerate(sets, 1):
-        with contextlib.suppress(CheckpointError):  # Its scale is not stored.
-            layers = adapters.parse(one.tensors, one.adapter).layers
-            scales[number] = {name: factors.scale for name, factors in layers.items()}
-    first, *others = list(scales.values()) or [{}]
-    for layer, scale in first.items():
-        if any(other[layer] != scale for other in others):
-            lines = (f"source {number}: {own[layer]:g}" for number, own in scales.items())
-            raise CheckpointError(
-                "These adapters have different scales, so their factors cannot be averaged. Fold "
-                "each into the base with pytorch.merge_adapter (convert --base), and merge the "
-                f"results.{listing(f'the scale of {layer}', lines)}"
-            )
 
 
 def _sum_lazily(name: str, sets: list[Weights], shares: np.ndarray) -> Tensor:
@@ -93,6 +108,7 @@ def _add_shared_facts(tensors: dict[str, Tensor], sets: list[Weights]) -> Weight
         reversed(sets), key=lambda one: (one.buffers is not None, one.parameters is not None)
     )
     frameworks = {one.framework for one in sets} - {None}
+    shared = notes.keep_shared([one._origin.notes for one in sets])
     return Weights(
         {name: tensors[name] for name in ordered},
         "ema",
@@ -101,7 +117,7 @@ def _add_shared_facts(tensors: dict[str, Tensor], sets: list[Weights]) -> Weight
         listed.parameters,
         listed.buffers,
         adapter=next((one.adapter for one in reversed(sets) if one.adapter is not None), None),
-        _origin=dataclasses.replace(sets[-1]._origin, rest={}),
+        _origin=dataclasses.replace(sets[-1]._origin, rest={}, notes=shared),
     )
 
 

@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jax_ema._weights import dtypes, order, ties, versions
+from jax_ema._weights import dtypes, notes, order, ties, versions
+from jax_ema._weights.notes import Notes
 from jax_ema._weights.tensors import Tensor, as_tensor, cast_lazily
 from jax_ema._weights.versions import Versions
 
@@ -31,6 +32,8 @@ class Origin:
         has_joined_statistics: Whether they include batch statistics that were stored apart.
         find_step: Reads the checkpoint's training step, if it has one.
         versions: What PyTorch noted about their modules, as `versions.take` gives it.
+        notes: What the header of a safetensors file noted, as far as it still holds.
+        from_base: The names whose tensors are those of a base that the weights were put over.
     """
 
     folders: tuple[Path, ...] = ()
@@ -43,6 +46,8 @@ class Origin:
     has_joined_statistics: bool = False
     find_step: Callable[[], int | None] = lambda: None
     versions: Versions = dataclasses.field(default_factory=dict)
+    notes: Notes = dataclasses.field(default_factory=dict)
+    from_base: frozenset[str] = frozenset()
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -111,7 +116,11 @@ class Weights(Mapping[str, np.ndarray]):
         dtype = dtypes.float_dtype(dtype)
         floats = {name: t for name, t in self.tensors.items() if dtypes.is_float(t.dtype)}
         narrow = {name: cast_lazily(name, tensor, dtype) for name, tensor in floats.items()}
-        return dataclasses.replace(self, tensors={**self.tensors, **narrow})
+        cast = dataclasses.replace(self, tensors={**self.tensors, **narrow})
+        return cast._with_notes(notes.after_cast(self._origin.notes))
+
+    def _with_notes(self, new: Notes) -> "Weights":
+        return dataclasses.replace(self, _origin=dataclasses.replace(self._origin, notes=new))
 
 
 def as_weights(state_dict: Mapping[str, Any]) -> Weights:

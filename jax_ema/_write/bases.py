@@ -9,9 +9,10 @@ from typing import Any
 from jax_ema._errors import warn
 from jax_ema._formats import folder_format, pipelines
 from jax_ema._index import keywords
+from jax_ema._read import adapter_settings
 from jax_ema._read.checkpoint import Checkpoint
 from jax_ema._read.reading import read
-from jax_ema._storage import addresses, hub, json_files
+from jax_ema._storage import addresses, hub
 from jax_ema._weights import adapters, overlays
 from jax_ema._weights.tensors import Tensors
 from jax_ema._weights.weights import Origin, Weights, as_weights
@@ -42,19 +43,10 @@ def merge_adapter(
         CheckpointError: The adapter's scale is unknown, it is of a variant that is not understood,
             or it does not fit the base.
     """
-    weights = add_adapter_config(open_weights(adapter), adapter_config)
+    weights = adapter_settings.add_given(open_weights(adapter), adapter_config)
     if not adapters.is_adapter(weights):
         adapters.parse(weights.tensors, weights.adapter)  # It says what they lack.
     return put_over(base, weights)
-
-
-def add_adapter_config(weights: Weights, config: Any) -> Weights:
-    if config is None:
-        return weights
-    is_file = not isinstance(config, Mapping)
-    return dataclasses.replace(
-        weights, adapter=json_files.read_object(addresses.resolve(config)) if is_file else config
-    )
 
 
 def put_over(base: Source, weights: Weights) -> Weights:
@@ -73,6 +65,11 @@ def put_over(base: Source, weights: Weights) -> Weights:
             "that does not tie them, as with tie_word_embeddings=False."
         )
     return merged
+
+
+def list_borrowed(merged: Weights) -> list[str]:
+    """The names whose tensors are still the base's."""
+    return [name for name in merged if name in merged._origin.from_base]
 
 
 def open_weights(source: Source) -> Weights:

@@ -35,6 +35,11 @@ def for_export(export: Export, weights: Weights) -> dict[str, Any]:
     return metadata | for_weights(weights)
 
 
+def for_notes(weights: Weights) -> dict[str, Any]:
+    """For a format that has no header for them."""
+    return {"notes": dict(weights._origin.notes)} if weights._origin.notes else {}
+
+
 def for_ties(entries: Mapping[str, Tensor]) -> dict[str, Any]:
     """For a format that stores a tied tensor once for each name."""
     return {"twins": {name: first for first, *rest in ties.by_storage(entries) for name in rest}}

@@ -1,20 +1,17 @@
 """The folder that PEFT loads an adapter from."""
 
-import re
 from typing import Any
 
 from jax_ema._errors import CheckpointError
 from jax_ema._formats import file_plans
-from jax_ema._storage.atomic_write import Files
-from jax_ema._weights import adapters, base_names
+from jax_ema._weights import adapters, base_names, notes
 from jax_ema._weights.tensors import Tensors
 from jax_ema._weights.weights import Weights
-from jax_ema._write.pretrained import Job, lay_out_weights, require_one
+from jax_ema._write import adapter_configs
+from jax_ema._write.pretrained import Folder, Job, lay_out_weights, require_one
 
-_COMPONENTS = {"unet", "transformer", "text_encoder", "text_encoder_2"}
 
-
-def lay_out(job: Job) -> Files:
+def lay_out(job: Job) -> Folder:
     weights = require_one(job.copies)
     adapter = adapters.parse(weights.tensors, weights.adapter)
     if any(map(base_names.is_kohyas, adapter.layers)):
@@ -23,9 +20,8 @@ def lay_out(job: Job) -> Files:
             "file for diffusers' load_lora_weights, or fold it in with the pretrained layout and "
             "base= (--base)."
         )
-    config, prefix = dict(weights.adapter or {}), _find_component(weights, adapter)
-    if "target_modules" not in config:
-        config = _describe_adapter(adapter, prefix)
+    prefix = _find_component(weights, adapter)
+    config = adapter_configs.complete(weights.adapter or {}, adapter, prefix)
     if adapter.copied and not config.get("modules_to_save"):
         config["modules_to_save"] = list(adapter.copied)
 
@@ -33,17 +29,20 @@ def lay_out(job: Job) -> Files:
     named = {adapters.PEFT_PREFIX + name: tensor for name, tensor in tensors.items()}
     saved = Weights(
         named, weights.role, "pytorch", False, count=weights.count, settings=weights.settings
-    )
+    )._with_notes(notes.after_renaming(weights._origin.notes))
     saved = saved if job.dtype is None else saved.astype(job.dtype)
     plan = lay_out_weights(job.folder / "adapter_model.safetensors", saved, 2**62)
     config = {"peft_type": "LORA"} | config | {"inference_mode": True}
-    return plan | {job.folder / adapters.CONFIG_FILE: file_plans.as_json(config)}
+    return Folder(plan | {job.folder / adapters.CONFIG_FILE: file_plans.as_json(config)}, [])
 
 
 def _find_component(weights: Weights, adapter: adapters.Adapter) -> str:
     """The prefix by which a diffusers file names the adapter's model, if there is one."""
     firsts = {layer.partition(".")[0] for layer in adapter.layers}
-    if any(adapters.PEFT_PREFIX in name for name in weights) or not firsts <= _COMPONENTS:
+    if (
+        any(adapters.PEFT_PREFIX in name for name in weights)
+        or not firsts <= adapter_configs.COMPONENTS
+    ):
         return ""
     if len(firsts) > 1:
         raise CheckpointError(
@@ -63,20 +62,6 @@ def _name_factors(adapter: adapters.Adapter, prefix: str) -> Tensors:
         if factors.bias:
             tensors[start + "B.bias"] = factors.bias
     return tensors
-
-
-def _describe_adapter(adapter: adapters.Adapter, prefix: str) -> dict[str, Any]:
-    layers = {name.removeprefix(prefix): factors for name, factors in adapter.layers.items()}
-    first = next(iter(layers.values()))
-    flags = ("use_rslora", "fan_in_fan_out", "modules_to_save", "bias", "task_type")
-    return {key: first.settings[key] for key in flags if key in first.settings} | {
-        "r": first.rank,
-        "lora_alpha": first.alpha,
-        "target_modules": "|".join(map(re.escape, layers)),
-        "rank_pattern": {f"^{k}": f.rank for k, f in layers.items() if f.rank != first.rank},
-        "alpha_pattern": {f"^{k}": f.alpha for k, f in layers.items() if f.alpha != first.alpha},
-        "lora_bias": any(factors.bias for factors in layers.values()),
-    }
 
 
 def _name_trained_rest(

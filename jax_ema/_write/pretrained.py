@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax_ema._errors import CheckpointError
 from jax_ema._formats import file_plans, pipelines
@@ -12,7 +12,7 @@ from jax_ema._layouts.builders import Export
 from jax_ema._storage.atomic_write import Files
 from jax_ema._weights import adapters, overlays
 from jax_ema._weights.tensors import Tensor
-from jax_ema._weights.weights import Weights
+from jax_ema._weights.weights import Origin, Weights
 from jax_ema._write import base_files, bases, metadata, model_config, word_ties
 
 
@@ -27,9 +27,16 @@ class Job:
     shard_bytes: int
 
 
-def lay_out(job: Job) -> Files:
+class Folder(NamedTuple):
+    """`from_base` are the names of the weights that stay the base's."""
+
+    files: Files
+    from_base: list[str]
+
+
+def lay_out(job: Job) -> Folder:
     if job.base is None:
-        return _lay_out_alone(job)
+        return Folder(_lay_out_alone(job), [])
     home = bases.find_folder(job.base)
     if home and pipelines.list_components(home):
         return _lay_out_pipeline(job, home)
@@ -43,9 +50,8 @@ def lay_out(job: Job) -> Files:
     merged, is_untied = word_ties.overlay(base, weights, config)
     if is_untied:
         config["tie_word_embeddings"] = False
-    return _copy_rest(home, job.folder) | _lay_out_model(
-        job, job.folder, merged, config, base.tensors
-    )
+    model = _lay_out_model(job, job.folder, merged, config, base.tensors)
+    return Folder(_copy_rest(home, job.folder) | model, bases.list_borrowed(merged))
 
 
 def _lay_out_alone(job: Job) -> Files:
@@ -65,9 +71,11 @@ def _lay_out_alone(job: Job) -> Files:
     return companions | _lay_out_model(job, job.folder, weights, model_config.read(homes[0]), {})
 
 
-def _lay_out_pipeline(job: Job, home: Path) -> Files:
+def _lay_out_pipeline(job: Job, home: Path) -> Folder:
     originals = bases.open_components(home)
     changed = _put_over_components(job.copies, originals)
+    borrowed = [f"{key}.{name}" for key in changed for name in bases.list_borrowed(changed[key])]
+    borrowed += bases.join_components({k: own for k, own in originals.items() if k not in changed})
     if job.dtype is not None:
         changed = originals | changed
     plan = base_files.copy_without_weights(home, job.folder)
@@ -80,7 +88,7 @@ def _lay_out_pipeline(job: Job, home: Path) -> Files:
         else:
             plan |= base_files.copy_with_weights(source, folder)
             plan |= base_files.copy_subfolders(source, folder)
-    return plan
+    return Folder(plan, borrowed)
 
 
 def _put_over_components(
@@ -90,15 +98,23 @@ def _put_over_components(
     joined, changed = bases.join_components(originals), {}
     for weights in copies:
         merged = overlays.overlay(Weights(joined), bases.add_component(weights, originals))
-        new = (name for name, tensor in merged.tensors.items() if tensor is not joined[name])
-        for key in {name.partition(".")[0] for name in new}:
+        new = merged.keys() - merged._origin.from_base
+        for key in sorted({name.partition(".")[0] for name in new}):
             if key in changed:
                 raise CheckpointError(f"Several averages belong to {key}. Choose one with --name.")
-            own = {name: merged.tensors[f"{key}.{name}"] for name in originals[key]}
-            changed[key] = dataclasses.replace(
-                merged, tensors=own, framework="pytorch", ordered=False
-            )
+            changed[key] = _take_component(merged, key, originals[key])
     return changed
+
+
+def _take_component(merged: Weights, key: str, original: Weights) -> Weights:
+    origin = Origin(
+        notes={**original._origin.notes, **merged._origin.notes},
+        from_base=frozenset(k for k in original if f"{key}.{k}" in merged._origin.from_base),
+    )
+    own = {name: merged.tensors[f"{key}.{name}"] for name in original}
+    return dataclasses.replace(
+        merged, tensors=own, framework="pytorch", ordered=False, _origin=origin
+    )
 
 
 def _copy_rest(source: Path, folder: Path) -> Files:
@@ -134,4 +150,6 @@ def lay_out_weights(path: Path, weights: Weights, shard_bytes: int) -> Files:
         )
     export = Export(table.DEFAULT, dict(weights.tensors), None, weights.count, {}, None)
     stored = metadata.for_export(export, weights) | metadata.for_ties(weights.tensors)
-    return file_plans.as_safetensors(path, weights.tensors, stored, shard_bytes)
+    return file_plans.as_safetensors(
+        path, weights.tensors, stored, weights._origin.notes, shard_bytes
+    )

@@ -17,12 +17,13 @@ from jax_ema._formats.shards import INDEX_SUFFIX
 from jax_ema._index import nesting
 from jax_ema._layouts import table
 from jax_ema._layouts.builders import Export
+from jax_ema._read import adapter_settings
 from jax_ema._storage import addresses
 from jax_ema._storage.atomic_write import refuse_to_replace, replace_files
 from jax_ema._weights import order, versions, wrappers
 from jax_ema._weights.tensors import Tensor
 from jax_ema._weights.weights import Weights, as_weights
-from jax_ema._write import base_files, bases, metadata, peft, pretrained
+from jax_ema._write import adapter_configs, base_files, bases, metadata, peft, pretrained
 
 LAYOUTS = table.WRITABLE
 """The layouts that `write` can write."""
@@ -45,10 +46,11 @@ def write(
     param_names: Iterable[str] | None = None,
     base: bases.Source | None = None,
     adapter_config: Mapping[str, Any] | str | os.PathLike[str] | None = None,
-) -> None:
+) -> list[str] | None:
     """Writes state dicts, a few tensors at a time. A failure leaves what was there.
 
-    The file records which copy is which, where `load_state_dict` never looks.
+    The file records which copy is which, where `load_state_dict` never looks. The notes in the
+    header of the weights' source go into it too, but for those that have become false.
 
     Args:
         path: `.safetensors`; `.pt` (also `.pth`, `.ckpt`, `.bin`) for `torch.save`'s format; or,
@@ -74,19 +76,23 @@ def write(
             is folded into it. The pretrained layout also takes its other files.
         adapter_config: As in `pytorch.merge_adapter`.
 
+    Returns:
+        With `base`, the names of the weights that came from it.
+
     Raises:
         CheckpointError: The destination exists or is being written, the layout cannot hold these
             weights, or it stores a count, a decay or an order that is not known.
     """
     path, names = addresses.resolve(path), wrappers.ordered_names(param_names)
     copies, trained = _give_roles(weights, ema, online)
-    copies = [bases.add_adapter_config(one, adapter_config) for one in copies]
+    copies = [adapter_settings.add_given(one, adapter_config) for one in copies]
     if table.get(layout).is_folder:
         if trained is not None:
             raise ArgumentError(f"The {layout} layout holds one set of weights. Omit online=.")
         copies = [_add_facts(_prepare(one), count, settings, None) for one in copies]
         job = pretrained.Job(path, copies, base, dtype, shard_bytes)
-        return _write_folder(job, layout, overwrite)
+        borrowed = _write_folder(job, layout, overwrite)
+        return None if base is None else borrowed
 
     is_file = path.suffix.lower() in SUFFIXES
     if not is_file:
@@ -95,12 +101,14 @@ def write(
         raise refuse_to_replace(path)
     first = _prepare(pretrained.require_one(copies), base, dtype)
     if trained is not None:
-        trained = bases.add_adapter_config(trained, adapter_config)
+        trained = adapter_settings.add_given(trained, adapter_config)
         first, trained = _align(first, _prepare(trained, base, dtype))
     first = _add_facts(first, count, settings, names)
     if is_file:
-        return _write_file(path, first, trained, layout, shard_bytes, overwrite)
-    return _write_orbax(path, first, overwrite)
+        _write_file(path, first, trained, layout, shard_bytes, overwrite)
+    else:
+        _write_orbax(path, first, overwrite)
+    return None if base is None else bases.list_borrowed(first)
 
 
 def _give_roles(weights: Any, ema: Any, online: Any) -> tuple[list[Weights], Weights | None]:
@@ -139,14 +147,15 @@ def _write_orbax(path: Path, weights: Weights, overwrite: bool) -> None:
 
     stored = metadata.for_weights(weights) | metadata.for_ties(weights.tensors) | {"ordered": False}
     tree = weights._origin.nest(weights.tensors)
-    saving.save(path, tree, overwrite=overwrite, metadata=stored)
+    saving.save(path, tree, overwrite=overwrite, metadata=stored | metadata.for_notes(weights))
 
 
-def _write_folder(job: pretrained.Job, layout: str, overwrite: bool) -> None:
+def _write_folder(job: pretrained.Job, layout: str, overwrite: bool) -> list[str]:
+    """Returns the names of the weights that came from the base."""
     if job.folder.suffix.lower() in SUFFIXES or job.folder.is_file():
         raise ArgumentError(f"The {layout} layout is a folder, and {job.folder} names a file.")
     with addresses.reaching(job.folder):
-        files = _FOLDER_WRITERS[layout](job)
+        files, borrowed = _FOLDER_WRITERS[layout](job)
     models = {
         p.with_name(p.name.removesuffix(INDEX_SUFFIX)) for p in files if ".safetensors" in p.name
     }
@@ -164,6 +173,7 @@ def _write_folder(job: pretrained.Job, layout: str, overwrite: bool) -> None:
             "The folder still has older weights in other formats. Delete them before you publish "
             f"it.{listing('files', old)}"
         )
+    return borrowed
 
 
 def _list_old_variants(models: set[Path], written: set[Path]) -> list[str]:
@@ -190,14 +200,13 @@ def _write_file(
         copies = [one for one in (first, trained) if one is not None]
         noted = first._origin.versions or copies[-1]._origin.versions
         root = versions.attach(root, noted, *(one.tensors for one in copies))
-        files = file_plans.as_torch(path, root, stored)
+        files = file_plans.as_torch(path, root, stored | metadata.for_notes(first))
     else:
         entries, stored["containers"] = nesting.flatten(root)
         stored["values"] = {k: v for k, v in entries.items() if not isinstance(v, Tensor)}
         arrays = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
-        files = file_plans.as_safetensors(
-            path, arrays, stored | metadata.for_ties(arrays), shard_bytes
-        )
+        stored, notes = stored | metadata.for_ties(arrays), adapter_configs.update_notes(first)
+        files = file_plans.as_safetensors(path, arrays, stored, notes, shard_bytes)
     replace_files(path, files, lambda: file_plans.existing(path), overwrite)
 
 

@@ -47,8 +47,11 @@ class Mixture:
         return cls([*sources, last], shares[:, chosen], unmixed)
 
     def add_up_lazily(self) -> Weights:
-        """The first fit's average, worked out as each tensor is read."""
-        merged = sums.merge(self.sources, self.shares[0])
+        """The first fit's average, worked out as each tensor is read.
+
+        A link averages an adapter's factors too, so their gap is no error here.
+        """
+        merged = sums.merge(self.sources, self.shares[0], max_gap=np.inf)
         return dataclasses.replace(merged, tensors={**merged.tensors, **self.unmixed})
 
     def add_up(self) -> list[dict[str, np.ndarray]]:

@@ -30,6 +30,11 @@ AWKWARD = {
     "keys": ("a", "b"),
 }
 Pair = collections.namedtuple("Pair", "left right")
+CONTAINERS = [
+    ("01", list),
+    ("ab", lambda items: dict(zip("ab", items, strict=True))),
+    (Pair._fields, Pair._make),
+]
 
 
 @flax.struct.dataclass
@@ -106,10 +111,7 @@ def grow(framework, seed, offset):
             fields["q"] = Packed(array(f"{prefix}q.codes"), array(f"{prefix}q.step"))
         if depth:
             fields["one"] = layer(f"{prefix}one.", depth - 1)
-            keys, gather = rng.choice(
-                [("01", list), ("ab", lambda x: dict(zip("ab", x, strict=True)))]
-                + [(Pair._fields, Pair._make)]
-            )
+            keys, gather = rng.choice(CONTAINERS)
             fields["many"] = gather([layer(f"{prefix}many.{key}.", depth - 1) for key in keys])
         return LAYERS[framework](fields, rng)
 

@@ -71,9 +71,24 @@ def test_only_ties_in_safetensors_metadata_become_tensors(tmp_path):
     model = nn.ModuleDict({"embed": nn.Embedding(4, 2), "head": nn.Linear(2, 4)})
     model.head.weight = model.embed.weight
     model["quantizer"] = nn.ParameterDict({"codebook": model.embed.weight})
-    notes = {"watched": "embed.weight", "modelspec.title": "head.bias"}
+    notes = {"name": "embed.weight", "anchor": "embed.weight", "modelspec.title": "head.bias"}
     safetensors.torch.save_model(model, tmp_path / "a.safetensors", notes)
     assert_equal(jax_ema.read(tmp_path / "a.safetensors").weights(), model)
+
+
+@pytest.mark.parametrize(
+    "names", [("W_E", "W_U"), ("embed.weight", "unembed"), ("a.x", "b.y", "c")]
+)
+def test_a_tie_of_save_model_survives_under_any_name(tmp_path, names):
+    model, shared = nn.ModuleDict({key: nn.Module() for key in ("a", "b", "embed")}), torch.rand(3)
+    for name in names:
+        layer, _, leaf = name.rpartition(".")
+        model.get_submodule(layer).register_parameter(leaf, nn.Parameter(shared))
+    safetensors.torch.save_model(model, tmp_path / "a.safetensors")
+    jax_ema.write(tmp_path / "b.safetensors", jax_ema.read(tmp_path / "a.safetensors").weights())
+    assert_equal(safetensors.torch.load_file(tmp_path / "b.safetensors"), model)
+    with safetensors.safe_open(tmp_path / "b.safetensors", "pt") as file:
+        assert set(file.metadata()) == {"format", "jax_ema"}
 
 
 def observed():
