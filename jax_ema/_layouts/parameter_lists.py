@@ -54,7 +54,7 @@ def _require_parameters(average: Weights, names: list[str]) -> None:
     unsure = [name for name in names if name not in known]
     if average.parameters is None:
         unsure = [name for name in unsure if not _is_part_of_layer(name, average.tensors)]
-    if unsure:
+    if unsure and len(names) > 1:  # A model that was trained has at least one parameter.
         cause = "the source does not tell parameters from buffers"
         raise _refuse(cause, listing("these could be either", unsure))
 
