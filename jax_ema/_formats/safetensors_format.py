@@ -21,7 +21,7 @@ from jax_ema._weights.order import sounds_like_parameter
 from jax_ema._weights.tensors import Tensor, Unreadable
 
 _OUR_KEY = "jax_ema"
-_NOTE = re.compile(r"modelspec\..*|ss_.*|format|name|title|description|notes?|comment|type")
+_NOTE = re.compile(r"modelspec\..*|ss_\w*|format|name|title|description|notes?|comment|type")
 _UNFIT_NAME = re.compile(r"\A__metadata__\Z|[\ud800-\udfff]")  # UTF-8 has no surrogates.
 _BY_CODE = {code: dtypes.BY_NAME[name] for name, code in dtypes.SAFETENSORS_CODE.items()}
 

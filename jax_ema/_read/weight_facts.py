@@ -216,10 +216,10 @@ def _infer_parameters(
     with contextlib.suppress(CheckpointError):
         if pair and pair.copies.naming == "position" and not pair.copies.derive:
             return _Parameters(pair.averaged, True)
-        optimized = None if ordered is False else _list_optimized(model, tensors)
-        if not (optimized and optimized.names) and pair and _omits_floats(pair.averaged, tensors):
+        if ordered is not False and (optimized := _list_optimized(model, tensors)):
+            return optimized
+        if pair and _omits_floats(pair.averaged, tensors):
             return _Parameters(list(filter(pair.averaged.__contains__, tensors)), False)
-        return optimized
     return None
 
 

@@ -14,7 +14,7 @@ from jax_ema._weights.tensors import Tensor, as_tensor
 from jax_ema._weights.weights import Weights
 
 _FOLD = (
-    "Pass --base, which folds each into the base. In Python, merge the results of "
+    "Pass --base to jax-ema merge, which folds each into the base. In Python, merge the results of "
     "pytorch.merge_adapter(base, adapter)."
 )
 _FOLD_ELSEWHERE = "Fold each into its base with the library that trained it, and merge the results."

@@ -8,7 +8,7 @@ ADAPTER = "lora_adapter_metadata"  # diffusers takes a LoRA's configuration from
 FORMAT = "format"
 _OTHER_AXES = ("flax", "tf", "mlx")  # The formats for which a loader moves the axes.
 
-_HASH = re.compile(r"hash|checksum|digest|(\b|_)(sha-?\d+|md5|crc\d*|blake\d)", re.IGNORECASE)
+_HASH = re.compile(r"(hash|checksum|digest|sha-?\d+|md5|crc\d+|blake\d)(sum)?$", re.IGNORECASE)
 # A hash of something else stays true. kohya's own file has `sshs_`, and its base has `ss_`.
 _OF_ANOTHER = re.compile(
     r"^ss_|(\b|_)(base|parent|source|commit|git|dataset|config)(\b|_)", re.IGNORECASE

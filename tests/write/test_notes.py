@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 import jax_ema
 
 LASTING = {"ss_steps": "800", "ss_sd_model_hash": "ab12", "modelspec.title": "Caf\u00e9 \x1b[31m"}
+LASTING |= {"log2_hashmap_size": "19"}
 HASHES = {"sshs_model_hash": "1", "sshs_legacy_hash": "2", "modelspec.hash_sha256": "3", "md5": "4"}
 
 
@@ -39,7 +40,7 @@ def test_a_merge_keeps_the_notes_on_which_all_agree(cli):
     save("b.safetensors", LASTING | {"ss_steps": "900"})
     for sources in ("a.safetensors b.safetensors", "b.safetensors a.safetensors"):
         cli(f"merge {sources} -o c.safetensors --force")
-        assert notes_of("c.safetensors").keys() == {"format", "ss_sd_model_hash", "modelspec.title"}
+        assert notes_of("c.safetensors").keys() == {"format", *LASTING} - {"ss_steps"}
 
 
 @pytest.mark.usefixtures("cli")

@@ -77,10 +77,13 @@ def test_only_ties_in_safetensors_metadata_become_tensors(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "names", [("W_E", "W_U"), ("embed.weight", "unembed"), ("a.x", "b.y", "c")]
+    "names", [("W_E", "W_U"), ("embed.weight", "unembed"), ("a.x", "ss_b.y", "c")]
 )
 def test_a_tie_of_save_model_survives_under_any_name(tmp_path, names):
-    model, shared = nn.ModuleDict({key: nn.Module() for key in ("a", "b", "embed")}), torch.rand(3)
+    model, shared = (
+        nn.ModuleDict({key: nn.Module() for key in ("a", "ss_b", "embed")}),
+        torch.rand(3),
+    )
     for name in names:
         layer, _, leaf = name.rpartition(".")
         model.get_submodule(layer).register_parameter(leaf, nn.Parameter(shared))
