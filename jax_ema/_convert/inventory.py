@@ -40,14 +40,14 @@ def list_weights(tree: Any) -> dict[Path, Any]:
         return isinstance(node, _RUN_VARIABLES) or (has_state and is_state_index(node))
 
     skipped = _RUN_COLLECTIONS if covering.has_collections(tree) else ()
-    parameters = list_declared_parameters(tree)
-    return {
+    nodes = {
         key: node
         for key, node in paths.named(tree, is_known).items()
-        if not is_known(node)
-        and not (key and key[0] in skipped)
-        and (_is_weight(node) or (isinstance(node, float) and key in parameters))
+        if not is_known(node) and not (key and key[0] in skipped)
     }
+    floats = {key for key, node in nodes.items() if isinstance(node, float)}
+    learned = floats and floats & list_declared_parameters(tree)
+    return {key: node for key, node in nodes.items() if _is_weight(node) or key in learned}
 
 
 def _is_weight(leaf: Any) -> bool:

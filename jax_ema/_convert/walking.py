@@ -41,6 +41,8 @@ def walk(model: Any, swap: Callable[[Visit], Visit] = lambda same: same) -> Iter
 
 def _list_children(node: Any) -> list[tuple[Path, Any]]:
     """To JAX, an NNX object with `pytree=False` is a leaf."""
+    if isinstance(node, jax.Array):  # It only saves time.
+        return []
     found = jax.tree.leaves_with_path(node, lambda other: other is not node)
     children = [(paths.spell(key), child) for key, child in found if key]
     if isinstance(node, nnx.Pytree) and any(child is node for _, child in found):
