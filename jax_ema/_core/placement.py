@@ -34,7 +34,8 @@ def is_array(leaf: Any) -> bool:
 
     A `shape` and a `dtype` do not make one: layers, `np.float32` and Gym's spaces have both.
     """
-    return hasattr(type(leaf), "__array__") or isinstance(leaf, jax.ShapeDtypeStruct | jax.Ref)
+    has_values = hasattr(type(leaf), "__array__") and hasattr(leaf, "dtype")
+    return has_values or isinstance(leaf, jax.ShapeDtypeStruct | jax.Ref)
 
 
 def is_stored_array(entry: Any) -> bool:

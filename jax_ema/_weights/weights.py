@@ -132,11 +132,12 @@ def as_weights(state_dict: Mapping[str, Any]) -> Weights:
             f"Expected a state dict, not {type(state_dict).__name__}. Take one from a checkpoint "
             "with .ema(), .online() or .weights(), or from a Flax model with from_flax."
         )
-    tensors = {name: as_tensor(name, value) for name, value in state_dict.items()}
+    values = dict(state_dict)  # A mapping may read a value each time it is asked for it.
+    tensors = {name: as_tensor(name, value) for name, value in values.items()}
     is_from_module = hasattr(state_dict, "_metadata")  # As `state_dict()` marks its result.
     noted = versions.take(versions.keep_plain(getattr(state_dict, "_metadata", None)))
     ordered = is_from_module or order.judge(tensors)
-    parameters = _list_declared(state_dict) or None
+    parameters = _list_declared(values) or None
     return Weights(tensors, ordered=ordered, parameters=parameters, _origin=Origin(versions=noted))
 
 

@@ -5,7 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from jax_ema._weights import adapters, base_names, notes
+from jax_ema._errors import CheckpointError
+from jax_ema._weights import adapter_variants, adapters, base_names, notes
 from jax_ema._weights.notes import Notes
 from jax_ema._weights.weights import Weights
 
@@ -56,12 +57,28 @@ def _has_diffusers_names(weights: Weights) -> bool:
 
 
 def _spell_for_diffusers(weights: Weights, config: Mapping[str, Any]) -> dict[str, Any]:
-    """In a pipeline's file, each key begins with its component, as the names do."""
-    firsts = {name.partition(".")[0] for name in weights}
     spelled: dict[str, Any] = {}
-    for prefix in [f"{first}." for first in sorted(firsts)] if firsts <= COMPONENTS else [""]:
+    for prefix in _list_prefixes(weights, config):
         own = adapters.settings_under(prefix, config) or config
         if "target_modules" not in own:
-            own = complete(own, adapters.parse(weights.tensors, config), prefix)
+            own = complete(own, _parse_plain(weights), prefix)
         spelled |= {prefix + key: value for key, value in own.items()}
     return spelled
+
+
+def _list_prefixes(weights: Weights, config: Mapping[str, Any]) -> list[str]:
+    """In a pipeline's file, each key begins with its component, as the adapted layers' names do."""
+    firsts = {name.partition(".")[0] for name in weights if adapters.is_adapter([name])}
+    prefixes = [f"{first}." for first in sorted(firsts)]
+    is_stated = any(adapters.settings_under(prefix, config) for prefix in prefixes)
+    return prefixes if is_stated or firsts <= COMPONENTS else [""]
+
+
+def _parse_plain(weights: Weights) -> adapters.Adapter:
+    if variant := adapter_variants.name_variant(weights):
+        raise CheckpointError(
+            f"diffusers needs all of the configuration of an adapter that uses {variant}, and this "
+            "one has no target_modules. Pass adapter_config= (--adapter-config), the run's whole "
+            "adapter_config.json."
+        )
+    return adapters.parse(weights.tensors, weights.adapter)

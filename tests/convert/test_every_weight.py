@@ -158,6 +158,16 @@ def test_a_box_may_call_its_array_anything():
     assert filled["params"]["w"].inner.tolist() == [1, 1]
 
 
+def test_a_table_that_numpy_could_convert_is_no_weight():
+    class Frame:
+        """As in pandas, it has a type for each column and no `dtype`."""
+
+        def __array__(self):
+            return np.ones((2, 2))
+
+    assert list(pytorch.from_flax(equinox_layer({"w": jnp.ones(2), "data": Frame()}))) == ["w"]
+
+
 def two_equinox_models():
     return tuple(equinox_layer({"w": jnp.ones(2)}) for _ in range(2))
 

@@ -1,5 +1,6 @@
 """A safetensors header travels with its weights. The safetensors library reads the results."""
 
+import collections
 import json
 from pathlib import Path
 
@@ -83,3 +84,58 @@ def test_many_weights_from_a_pipeline_are_summed_up(cli):
 def test_write_returns_the_names_from_the_base(tmp_path):
     base, tuned = {"a": np.ones(2), "b": np.zeros(2)}, {"a": np.full(2, 2.0)}
     assert jax_ema.write(tmp_path / "f.pt", tuned, base=base) == ["b"]
+
+
+def factors(component):
+    return [f"{component}.q.lora_{letter}.weight" for letter in "AB"]
+
+
+def ones(*names):
+    return {name: np.ones((2, 2), "f4") for name in names}
+
+
+def config_of(path):
+    return json.loads(notes_of(path)["lora_adapter_metadata"])
+
+
+def test_a_merge_keeps_the_settings_of_components_of_any_name(cli):
+    for name, targets in {"a": ["q", "v"], "b": ["v", "q"]}.items():
+        own = {"r": 2, "lora_alpha": 16, "target_modules": targets}
+        config = {
+            f"{part}.{k}": v for part in ("transformer", "connectors") for k, v in own.items()
+        }
+        tensors = ones(*factors("transformer"), *factors("connectors"))
+        save_file(tensors, f"{name}.safetensors", {"lora_adapter_metadata": json.dumps(config)})
+    cli("merge a.safetensors b.safetensors -o c.safetensors")
+    assert config_of("c.safetensors") == config
+
+
+def test_a_component_without_factors_gets_no_settings(tmp_path):
+    tensors = ones(*factors("unet"), "text_encoder.embedding.weight")
+    jax_ema.write(tmp_path / "a.safetensors", tensors, adapter_config={"lora_alpha": 4})
+    config = config_of(tmp_path / "a.safetensors")
+    assert config["unet.lora_alpha"] == 4 and all(key.startswith("unet.") for key in config)
+
+
+def test_a_variant_needs_its_whole_configuration(tmp_path):
+    path, tensors = (
+        tmp_path / "a.safetensors",
+        ones(*factors("unet"), "unet.q.lora_magnitude_vector"),
+    )
+    with pytest.raises(jax_ema.CheckpointError, match=r"DoRA.*whole adapter_config"):
+        jax_ema.write(path, tensors, adapter_config={"lora_alpha": 4})
+    whole = {"r": 2, "lora_alpha": 4, "target_modules": ["q"], "use_dora": True}
+    jax_ema.write(path, tensors, adapter_config=whole)
+    assert config_of(path) == {f"unet.{key}": value for key, value in whole.items()}
+
+
+def test_a_mapping_is_asked_for_each_value_once(tmp_path):
+    asked = []
+
+    class Lazy(collections.UserDict):
+        def __getitem__(self, name):
+            asked.append(name)
+            return super().__getitem__(name)
+
+    jax_ema.write(tmp_path / "f.pt", Lazy(ones("a", "b")))
+    assert asked == ["a", "b"]
