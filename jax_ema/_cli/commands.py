@@ -224,7 +224,8 @@ def merge(
         ]
     )
     is_folded = base is not None and layout != "peft"
-    merged = (sums.merge_for_base if is_folded else jax_ema.merge)(taken, parts, max_gap=max_gap)
+    add_up = sums.merge_for_base if is_folded else jax_ema.merge
+    merged = add_up(taken, parts, max_gap=max_gap)
     _write("Merging", output, merged, dtype, force, layout, base)
 
 

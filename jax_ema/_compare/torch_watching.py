@@ -10,13 +10,13 @@ import dataclasses
 import functools
 import importlib
 import operator
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from jax_ema._weights.tensors import as_tensor
+from jax_ema._weights.weights import is_torch
 
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution"}
 _PRECISION_SWITCHES = (
@@ -30,7 +30,7 @@ def load_torch() -> Any:
 
 
 def unwrap(model: Any) -> Any:
-    if not isinstance(model, getattr(sys.modules.get("torch.nn"), "Module", ())):
+    if not is_torch(model, "Module"):
         raise TypeError(f"The first argument is the PyTorch module, not a {type(model).__name__}.")
     return getattr(model, "_orig_mod", model)
 

@@ -59,14 +59,15 @@ def _require_parameters(plan: Plan, torch: Mapping[str, Tensor], weights: Weight
     exported = {tensor.identity for name, tensor in torch.items() if name not in plan.unused}
     possible = set(order.possible_parameters(plan.unused))
     parameters = set(weights.parameters or ())
+
+    def may_be_parameter(name: str) -> bool:
+        stored = stored_names[name]
+        return stored in parameters or (name in possible and not _is_buffer(stored, weights))
+
     lacking = [
         f"{name} {describe(tensor)}"
         for name, tensor in plan.unused.items()
-        if tensor.identity not in exported
-        and (
-            stored_names[name] in parameters
-            or (name in possible and not _is_buffer(stored_names[name], weights))
-        )
+        if tensor.identity not in exported and may_be_parameter(name)
     ]
     if lacking:
         raise CheckpointError(

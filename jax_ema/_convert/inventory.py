@@ -23,31 +23,29 @@ def is_state_index(node: Any) -> bool:
     return is_equinox(node, "StateIndex", "equinox.nn")
 
 
-def is_equinox_layer(node: Any) -> bool:
-    """Whether it is one of Equinox's own layers, whose arrays are learned."""
-    return type(node).__module__.startswith("equinox.nn")
-
-
 def list_weights(tree: Any) -> dict[Path, Any]:
-    """Every array of the tree but for state of a known kind, and each float that is a parameter.
+    """Every array of the tree but for state of a known kind, and each float that is a parameter."""
+    leaves = _list_leaves(tree)
+    has_floats = any(isinstance(leaf, float) for leaf in leaves.values())
+    declared = list_declared_parameters(tree) if has_floats else set()
+    return {
+        key: leaf
+        for key, leaf in leaves.items()
+        if _is_weight(leaf) or (isinstance(leaf, float) and key in declared)
+    }
 
-    The known kinds are random keys, a run's Variables and collections, and the initial values of an
-    Equinox model that comes with its `State`.
-    """
+
+def _list_leaves(tree: Any) -> dict[Path, Any]:
+    """Less a run's Variables and collections, and the initial values that a `State` replaces."""
     has_state = type(tree) is tuple
 
     def is_known(node: Any) -> bool:
         return isinstance(node, _RUN_VARIABLES) or (has_state and is_state_index(node))
 
-    skipped = _RUN_COLLECTIONS if covering.has_collections(tree) else ()
-    nodes = {
-        key: node
-        for key, node in paths.named(tree, is_known).items()
-        if not is_known(node) and not (key and key[0] in skipped)
-    }
-    floats = {key for key, node in nodes.items() if isinstance(node, float)}
-    learned = floats and floats & list_declared_parameters(tree)
-    return {key: node for key, node in nodes.items() if _is_weight(node) or key in learned}
+    leaves = {key: node for key, node in paths.named(tree, is_known).items() if not is_known(node)}
+    if not covering.has_collections(tree):
+        return leaves
+    return {key: leaf for key, leaf in leaves.items() if not key or key[0] not in _RUN_COLLECTIONS}
 
 
 def _is_weight(leaf: Any) -> bool:

@@ -28,8 +28,9 @@ def walk(model: Any, swap: Callable[[Visit], Visit] = lambda same: same) -> Iter
     def enter(visit: Visit, holders: tuple[int, ...]) -> Iterator[Visit]:
         if id(visit.node) in holders:
             return  # A module that is no pytree may refer to its parent.
-        place, path, node = visit = swap(visit)
+        visit = swap(visit)
         yield visit
+        place, path, node = visit
         children = _list_children(node)
         is_box = isinstance(node, nnx.Variable | meta.AxisMetadata) and len(children) == 1
         for key, child in children:

@@ -1,14 +1,14 @@
 """The `ignore` rules for what the search did not pair, and the weights that may not get one."""
 
-import dataclasses
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax_ema._convert import inventory, rules
 from jax_ema._convert import plan as plans
 from jax_ema._convert.models import Model
 from jax_ema._convert.units import Unit
 from jax_ema._core import covering, paths
+from jax_ema._core.paths import Path
 from jax_ema._errors import CheckpointError
 from jax_ema._find_rules import printed_rules
 from jax_ema._find_rules.choices import Chooser
@@ -16,10 +16,11 @@ from jax_ema._find_rules.printed_rules import Line
 from jax_ema._weights import dtypes, folds, order
 from jax_ema._weights.tensors import Tensor
 
-_UNREACHED = "The inputs never reach it."
-_SHARED = "It is shared."
+_UNREACHED = "The inputs never reach it"
+_SHARED = "It is shared"
 _ONLY_IN_PORT = "PyTorch has no counterpart"
 _ONLY_IN_TORCH = "The port has no counterpart"
+_REACHED = (_ONLY_IN_PORT, _ONLY_IN_TORCH)
 
 
 class Ignores(NamedTuple):
@@ -41,34 +42,41 @@ def write_ignores(
     """`learned` are the PyTorch weights that no port can compute. `others` are the rules so far."""
     everything = [*map(".".join, model.leaves), *state]
     taken = {name for choice in chooser.made.values() for name in choice.names}
-    only_in_port, shared, lost = _sort_spare_units(units, chooser)
-    lines = _write_unproved(only_in_port, _ONLY_IN_PORT, everything)
-    lines += _write(shared, _SHARED, everything)
+    spare = _sort_spare_units(units, chooser)
+    lines = _write(spare[_ONLY_IN_PORT], _ONLY_IN_PORT, everything)
+    lines += _write(spare[_SHARED], _SHARED, everything)
     named = _list_paired_by_name(model, others + lines, state, taken)
-    lost = {place: unit for place, unit in lost.items() if place not in named}
+    lost = paths.without(spare[_UNREACHED], named)
     lines += _write(lost, _UNREACHED, everything)
 
     unused = _list_unused(model, others + lines, state)
     reached, placed = _widen(chooser.uses, state), _widen(taken, state)
     only_in_torch = [name for name in unused if name in reached and name not in placed]
     lines += _write([name for name in unused if name not in reached], _UNREACHED, everything)
-    lines += _write_unproved(only_in_torch, _ONLY_IN_TORCH, everything)
+    lines += _write(only_in_torch, _ONLY_IN_TORCH, everything)
     unpaired = [
-        *(f"{name} (PyTorch's)" for name in _keep_layers(only_in_torch, learned, taken)),
-        *(f"{place} (the port's)" for place in _keep_parameters(only_in_port, model)),
+        *(f"{name} (PyTorch's)" for name in _keep_torch_parameters(only_in_torch, learned, taken)),
+        *(f"{place} (the port's)" for place in _keep_port_parameters(spare[_ONLY_IN_PORT], model)),
     ]
-    return Ignores(lines, _keep_weights(lost, model), unpaired)
+    return Ignores(lines, _keep_possible_parameters(lost, model), unpaired)
 
 
-def _sort_spare_units(units: list[Unit], chooser: Chooser) -> list[dict[str, Unit]]:
-    """Those that took no tensor, by their places: the reached, the shared and the unreached."""
+def _sort_spare_units(units: list[Unit], chooser: Chooser) -> dict[str, dict[str, Unit]]:
+    """Those that took no tensor, by the reason and then by their places."""
     reached = {site.place for site in chooser.made}
     placed = {site.place for site, choice in chooser.made.items() if choice.names}
     keys = {leaf.key for site in chooser.made for leaf in site.unit.leaves}
-    spare = {u.places[0]: u for u in units if u.leaves and u.places[0] not in placed}
-    unmet = paths.without(spare, reached)
-    lost = {at: u for at, u in unmet.items() if keys.isdisjoint(leaf.key for leaf in u.leaves)}
-    return [paths.without(spare, unmet), paths.without(unmet, lost), lost]
+    spare: dict[str, dict[str, Unit]] = {_ONLY_IN_PORT: {}, _SHARED: {}, _UNREACHED: {}}
+    for unit in units:
+        if unit.leaves and unit.places[0] not in placed:
+            spare[_find_reason(unit, reached, keys)][unit.places[0]] = unit
+    return spare
+
+
+def _find_reason(unit: Unit, reached: Collection[str], keys: set[Path]) -> str:
+    if unit.places[0] in reached:
+        return _ONLY_IN_PORT
+    return _UNREACHED if keys.isdisjoint(leaf.key for leaf in unit.leaves) else _SHARED
 
 
 def _widen(names: Collection[str], state: Mapping[str, Tensor]) -> set[str]:
@@ -80,7 +88,9 @@ def _widen(names: Collection[str], state: Mapping[str, Tensor]) -> set[str]:
     return {*counters, *(name for name, tensor in state.items() if tensor.identity in stored)}
 
 
-def _keep_layers(names: list[str], learned: Collection[str], taken: set[str]) -> list[str]:
+def _keep_torch_parameters(
+    names: list[str], learned: Collection[str], taken: set[str]
+) -> list[str]:
     """A port may compute a table, and may omit a bias that has no effect, as that of keys."""
     paired = {name.rpartition(".")[0] for name in taken}
 
@@ -91,18 +101,22 @@ def _keep_layers(names: list[str], learned: Collection[str], taken: set[str]) ->
     return [name for name in names if name in learned and not is_spare_bias(name)]
 
 
-def _keep_parameters(units: Mapping[str, Unit], model: Model) -> list[str]:
+def _keep_port_parameters(units: Mapping[str, Unit], model: Model) -> list[str]:
     """A port may keep a table that PyTorch computes, if it does not call it a parameter."""
     declared = inventory.list_declared_parameters(model.tree)
     return [
         place
         for place, unit in units.items()
-        if unit.leaves[0].key in declared
-        or inventory.is_equinox_layer(model.modules.get(unit.layer))
+        if unit.leaves[0].key in declared or _is_equinox_layer(model.modules.get(unit.layer))
     ]
 
 
-def _keep_weights(units: Mapping[str, Unit], model: Model) -> list[str]:
+def _is_equinox_layer(node: Any) -> bool:
+    """Whether it is one of Equinox's own layers, whose arrays are learned."""
+    return type(node).__module__.startswith("equinox.nn")
+
+
+def _keep_possible_parameters(units: Mapping[str, Unit], model: Model) -> list[str]:
     """A cache, a counter or a batch statistic is right as the port makes it."""
     possible = covering.list_parameters(model.tree)
     firsts = {place: unit.leaves[0] for place, unit in units.items()}
@@ -139,16 +153,10 @@ def _list_unused(model: Model, found: list[Line], state: Mapping[str, Tensor]) -
 
 
 def _write(names: Collection[str], reason: str, everything: list[str]) -> list[Line]:
-    patterns = printed_rules.cover(names, everything, whole=False, exact=True)
-    lines = (printed_rules.write(rules.ignore, pattern) for pattern in patterns)
-    return [dataclasses.replace(line, text=f"{line.text}  # {reason}") for line in lines]
-
-
-def _write_unproved(names: Collection[str], reason: str, everything: list[str]) -> list[Line]:
-    """For what the inputs reach. Only a comparison that passes shows that it may be left out."""
-    patterns = printed_rules.cover(names, everything, whole=False, exact=True)
-    lines = {pattern: printed_rules.write(rules.ignore, pattern) for pattern in patterns}
-    return [
-        Line(line.rule, f"{line.text}  # {reason}.", f"# {reason} for {pattern!r}.")
-        for pattern, line in lines.items()
-    ]
+    """Only a comparison that passes shows that what the inputs reach may be left out."""
+    lines = []
+    for pattern in printed_rules.cover(names, everything, whole=False, exact=True):
+        plain = printed_rules.write(rules.ignore, pattern)
+        draft = f"# {reason} for {pattern!r}." if reason in _REACHED else None
+        lines.append(Line(plain.rule, f"{plain.text}  # {reason}.", draft))
+    return lines

@@ -54,7 +54,8 @@ class Rules(list[Rule]):
     ) -> None:
         super().__init__(line.rule for line in lines)
         self.unreached, self.unpaired = list(unreached), list(unpaired)
-        self.unwritten, self._lines = list(unwritten), {id(line.rule): line for line in lines}
+        self.unwritten = list(unwritten)
+        self._lines = {id(line.rule): line for line in lines}
 
     def __repr__(self) -> str:
         return _show(line.text for line in self._list_lines())

@@ -72,9 +72,8 @@ class _Safetensors:
             return False
         value = fill_if_number(name, new, old.shape)
         kept = self.contents.header.get(name, name)  # `save_model` stores a tie under one name.
-        self.edits[kept if self.root.get(kept) is old else name].append(
-            cast_lazily(name, value, old.dtype)
-        )
+        is_tie = self.root.get(kept) is old
+        self.edits[kept if is_tie else name].append(cast_lazily(name, value, old.dtype))
         return True
 
     def list_writers(self) -> dict[Path, Writer]:

@@ -70,7 +70,9 @@ def _measure_gap(sets: Sequence[Weights], shares: np.ndarray) -> float:
         downs, ups = zip(*map(pair.load, sets), strict=True)
         squares += scales.get(pair.layer, 1.0) ** 2 * _measure_layer(downs, ups, shares)
     gap, size = squares.tolist()
-    return math.sqrt(max(gap, 0) / size) if size > 0 else math.inf if gap > 0 else 0.0
+    if size > 0:
+        return math.sqrt(max(gap, 0) / size)  # Rounding may leave a tiny square below zero.
+    return math.inf if gap > 0 else 0.0
 
 
 def _measure_layer(

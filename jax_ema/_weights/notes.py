@@ -18,13 +18,14 @@ _TYPE = re.compile(r"(.*[._])?(dtype|save_precision)|precision", re.IGNORECASE)
 
 def keep_lasting(header: Notes) -> Notes:
     """Less those about the very file: its hashes, its pieces, and a format with PyTorch's axes."""
-    return {
-        key: text
-        for key, text in header.items()
-        if not (_HASH.search(key) and not _OF_ANOTHER.search(key))
-        and not key.startswith("DCP_")
-        and (key != FORMAT or text in _OTHER_AXES)
-    }
+    return {key: text for key, text in header.items() if not _is_about_file(key, text)}
+
+
+def _is_about_file(key: str, text: str) -> bool:
+    if key == FORMAT:
+        return text not in _OTHER_AXES
+    is_own_hash = bool(_HASH.search(key)) and not _OF_ANOTHER.search(key)
+    return is_own_hash or key.startswith("DCP_")
 
 
 def after_cast(notes: Notes) -> Notes:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -33,12 +32,14 @@ def overlay(base: Weights, weights: Weights) -> Weights:
         notes={**base._origin.notes, **noted},
         from_base=frozenset(base.keys() - new.keys()),
     )
-    facts: dict[str, Any] = {
-        "role": weights.role,
-        "count": weights.count,
-        "settings": weights.settings,
-    }
-    return dataclasses.replace(base, tensors={**base.tensors, **new}, _origin=origin, **facts)
+    return dataclasses.replace(
+        base,
+        tensors={**base.tensors, **new},
+        role=weights.role,
+        count=weights.count,
+        settings=weights.settings,
+        _origin=origin,
+    )
 
 
 def _find_homes(adapter: Adapter, base: Mapping[str, Tensor]) -> dict[str, str]:
