@@ -67,5 +67,5 @@ prepare_newest_python() {
 test_gpu_compiler() {
     cd "$scratch"
     new/bin/pip install -q -c constraints.txt "$(echo ./*.whl)[gpu-compiler]"
-    JAX_PLATFORMS=cpu JAX_EMA_TEST_WITHOUT_TORCH=1 new/bin/pytest -m "$1" tests/accelerators
+    JAX_PLATFORMS=cpu JAX_EMA_TEST_WITHOUT_TORCH=1 new/bin/pytest -m "$1" tests/core/accelerators
 }

@@ -6,24 +6,24 @@ file does not load JAX.
 
 from typing import TYPE_CHECKING
 
-from jax_ema._errors import CheckpointError, EmaWarning
-from jax_ema._lazy import on_first_use
+from jax_ema._base.errors import CheckpointError, EmaWarning
+from jax_ema._base.lazy import on_first_use
 
 if TYPE_CHECKING:
     from jax_ema import checkpoint, posthoc, presets, pytorch, schedules
-    from jax_ema._convert.converting import convert
+    from jax_ema._base.weights.distances import diff
+    from jax_ema._base.weights.sums import merge
+    from jax_ema._base.weights.weights import Weights
     from jax_ema._core.link import Averager, averager, ema
     from jax_ema._core.metrics import ema_metrics
     from jax_ema._core.readers import ema_model, ema_params
     from jax_ema._core.setting import set_ema
     from jax_ema._core.state import WeightEmaState
     from jax_ema._core.statistics import update_bn
-    from jax_ema._read.checkpoint import Checkpoint
-    from jax_ema._read.reading import read
-    from jax_ema._weights.distances import diff
-    from jax_ema._weights.sums import merge
-    from jax_ema._weights.weights import Weights
-    from jax_ema._write.writing import write
+    from jax_ema._files.reading.checkpoint import Checkpoint
+    from jax_ema._files.reading.reading import read
+    from jax_ema._files.writing.writing import write
+    from jax_ema.pytorch._converting.converting import convert
 
 __version__ = "0.2.0"
 
@@ -62,12 +62,12 @@ __getattr__, __dir__ = on_first_use(
         "_core.setting": ("set_ema",),
         "_core.state": ("WeightEmaState",),
         "_core.statistics": ("update_bn",),
-        "_read.checkpoint": ("Checkpoint",),
-        "_read.reading": ("read",),
-        "_write.writing": ("write",),
-        "_convert.converting": ("convert",),
-        "_weights.distances": ("diff",),
-        "_weights.sums": ("merge",),
-        "_weights.weights": ("Weights",),
+        "_files.reading.checkpoint": ("Checkpoint",),
+        "_files.reading.reading": ("read",),
+        "_files.writing.writing": ("write",),
+        "pytorch._converting.converting": ("convert",),
+        "_base.weights.distances": ("diff",),
+        "_base.weights.sums": ("merge",),
+        "_base.weights.weights": ("Weights",),
     },
 )

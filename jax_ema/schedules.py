@@ -16,8 +16,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ema._base.errors import ArgumentError
 from jax_ema._core.decay import Schedule, is_traced, number, positive, ramp, unless_traced
-from jax_ema._errors import ArgumentError
 
 __all__ = ["Schedule", "cosine", "half_life", "inverse", "power", "uniform", "warmup"]
 

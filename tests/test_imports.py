@@ -1,68 +1,105 @@
-"""Imports point one way."""
+"""Imports point one way, and each job loads only the libraries that it needs."""
 
 import ast
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import safetensors.numpy
 
 import jax_ema
 
 PACKAGE = Path(jax_ema.__file__).parent
-BASE = {"_errors", "_weights", "_storage"}
-PUBLIC = {"", "checkpoint", "posthoc", "presets", "pytorch", "schedules"}
-INDEX = BASE | {"_formats", "_index"}
-READ = INDEX | {"_optimizers", "_layouts", "_read"}
-MAY_IMPORT = {
-    "_weights": {"_errors"},
-    "_storage": {"_errors"},
-    "_core": {"_errors", "_chains"},
-    "_formats": BASE,
-    "_index": INDEX,
-    "_optimizers": INDEX,
-    "_layouts": INDEX | {"_optimizers", "_chains"},
-    "_read": READ,
-    "_orbax": BASE | {"_core", "_formats"},
-    "_write": READ | {"_orbax"},
-    "_convert": {"_errors", "_weights", "_core", "_index"},
-    "_runs": READ | {"_core", "_convert", "_orbax", "presets"},
-    "_compare": {"_errors", "_weights", "_core"},
-    "_find_rules": {"_errors", "_weights", "_core", "_convert", "_compare"},
-    "posthoc": READ | PUBLIC | {"_core", "_orbax", "_convert", "_runs"},
-    "_cli": PUBLIC | {"_errors", "_layouts", "_storage", "_read", "_weights"},
+# In each folder, a part may import only the parts that are listed before it.
+ORDERS = {
+    "": "_base _trees _core schedules presets _files checkpoint pytorch posthoc _cli __main__",
+    "_files": "storage formats index optimizers layouts reading writing",
+    "checkpoint": "_filling _restoring _evaluating",
+    "pytorch": "_converting _compare _runs _find_rules",
 }
-WITHOUT_JAX = sorted((READ | {"_write", "_cli"}) - {"_errors"})
+# What a part may not import, although the order would allow it.
+BARRED = {
+    "_base": "jax optax flax orbax",
+    "_trees": "flax orbax",
+    "_core": "flax orbax",
+    "_files": "jax optax flax orbax jax_ema._trees jax_ema._core jax_ema.schedules jax_ema.presets",
+    "_cli": "jax optax flax orbax jax_ema._trees jax_ema._core",
+}
+ORBAX_WRITER = PACKAGE / "_files/writing/orbax"  # It is imported when a folder is written.
 
 
-def imports(layer):
-    """Every dotted name that the layer imports, inside functions too."""
-    for file in (PACKAGE / layer).rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+def list_files(part):
+    return [*(PACKAGE / part).rglob("*.py"), *PACKAGE.glob(f"{part}.py")]
 
 
-def layer_of(name):
-    first = [*name.split("."), ""][1]
-    return first if (PACKAGE / first).is_dir() or (PACKAGE / f"{first}.py").exists() else ""
+def find_imports(files, barred):
+    """Where the files import one of these modules or a name from it, inside functions too."""
+    starts = tuple(f"{module}." for module in barred)
+    return [
+        f"{file.relative_to(PACKAGE)} imports {name}"
+        for file in files
+        for name in list_imported_names(file)
+        if f"{name}.".startswith(starts)
+    ]
 
 
-def test_every_folder_is_a_layer():
-    assert {file.parent.name for file in PACKAGE.glob("*/__init__.py")} == set(MAY_IMPORT)
+def list_imported_names(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{file} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("layer", MAY_IMPORT)
-def test_a_layer_imports_only_those_below_it(layer):
-    ours = {layer_of(name) for name in imports(layer) if name.split(".")[0] == "jax_ema"}
-    assert ours - {layer} <= MAY_IMPORT[layer]
+@pytest.mark.parametrize("folder", ORDERS)
+def test_every_part_has_its_place_in_the_order(folder):
+    parts = {path.stem for path in (PACKAGE / folder).glob("*.py")} - {"__init__"}
+    parts |= {path.parent.name for path in (PACKAGE / folder).glob("*/__init__.py")}
+    assert parts == set(ORDERS[folder].split())
 
 
-@pytest.mark.parametrize("layer", WITHOUT_JAX)
-def test_files_need_no_framework(layer):
-    assert not {name.split(".")[0] for name in imports(layer)} & {"jax", "flax", "orbax", "torch"}
+@pytest.mark.parametrize("folder", ORDERS)
+def test_a_part_imports_only_those_before_it(folder):
+    parts = [Path(folder, name) for name in ORDERS[folder].split()]
+    modules = [".".join(["jax_ema", *part.parts]) for part in parts]
+    for position, part in enumerate(parts):
+        assert find_imports(list_files(part), modules[position + 1 :]) == []
+
+
+@pytest.mark.parametrize("part", BARRED)
+def test_a_part_imports_nothing_that_it_is_barred_from(part):
+    files = [file for file in list_files(part) if file.parent != ORBAX_WRITER]
+    assert files
+    assert find_imports(files, BARRED[part].split()) == []
+
+
+def test_no_import_statement_names_torch():
+    assert find_imports(PACKAGE.rglob("*.py"), ["torch"]) == []
+
+
+@pytest.mark.parametrize(
+    ("code", "absent"),
+    [
+        (
+            "pytorch.write('w.pt', ema=pytorch.read('in').weights()); "
+            "pytorch.read('w.pt').ema()['w']",
+            "jax torch ml_dtypes",
+        ),
+        (
+            "tx = jax_ema.ema(jax_ema.presets.timm()); jax_ema.ema_params(tx.init(1.0))",
+            "flax orbax torch",
+        ),
+    ],
+    ids=["files", "training"],
+)
+def test_each_job_loads_only_what_it_needs(tmp_path, code, absent):
+    safetensors.numpy.save_file({"w": np.ones(2)}, tmp_path / "in")
+    check = f"assert not set({absent.split()}) & set(sys.modules)"
+    script = f"import sys, jax_ema; from jax_ema import pytorch; {code}; {check}"
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
 def test_an_average_needs_no_private_module_of_jaxlib():

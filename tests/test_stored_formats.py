@@ -4,6 +4,8 @@ tests/stored holds an archive for each release that stored something new. Never 
 one. To add the next, run `python tests/test_stored_formats.py tests/stored/formats-N`.
 """
 
+import pickle
+import re
 import shutil
 import sys
 import tempfile
@@ -203,6 +205,18 @@ def test_the_initial_share_of_a_stored_state(stored, share):
     """The first four archives lack it, so their averages count as full ones."""
     run = stepped("plain", checkpoint.restore(stored / "plain", new_run("plain")))
     assert jax_ema.ema_metrics(run)["initial_share"] == share
+
+
+@pytest.mark.parametrize(
+    ("shard_over", "name"), [(None, b"WeightEmaState"), ("data", b"_unpickle")]
+)
+def test_a_pickled_state_names_what_the_releases_pickles_name(shard_over, name):
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+    params = jax.device_put({"w": jnp.ones(2)}, jax.NamedSharding(mesh, jax.P()))
+    state = jax.device_get(jax_ema.ema(0.5, shard_over=shard_over).init(params))
+    assert re.findall(rb"c(jax_ema\S*)\n(\w+)\n", pickle.dumps(state, protocol=2)) == [
+        (b"jax_ema._core.state", name)
+    ]
 
 
 def test_stored_snapshots(stored):

@@ -8,9 +8,9 @@ import sys
 import warnings
 
 from jax_ema import CheckpointError, EmaWarning
+from jax_ema._base.errors import ArgumentError
 from jax_ema._cli import display
 from jax_ema._cli.commands import app
-from jax_ema._errors import ArgumentError
 
 
 def main() -> None:

@@ -8,13 +8,13 @@ from typing import Annotated, Any, Literal
 import typer
 
 import jax_ema
+from jax_ema._base.weights import sums
 from jax_ema._cli import display, inputs
 from jax_ema._cli.display import ROLES
 from jax_ema._cli.sources import Reading, read_names, with_reading_flags
-from jax_ema._layouts import table
-from jax_ema._read import adapter_settings, report, series
-from jax_ema._storage import addresses
-from jax_ema._weights import sums
+from jax_ema._files.layouts import table
+from jax_ema._files.reading import adapter_settings, report, series
+from jax_ema._files.storage import addresses
 
 app = typer.Typer(
     help="Inspect, convert, compare and merge averaged weights, in PyTorch or Orbax checkpoints.",

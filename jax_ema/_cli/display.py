@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from jax_ema import Weights
-from jax_ema._errors import describe, printable, printable_lines
-from jax_ema._read.parts import Part
-from jax_ema._storage import addresses
-from jax_ema._weights.tensors import Tensor
+from jax_ema._base.errors import describe, printable, printable_lines
+from jax_ema._base.weights.tensors import Tensor
+from jax_ema._files.reading.parts import Part
+from jax_ema._files.storage import addresses
 
 ROLES = {"ema": "the average", "online": "the trained weights", "weights": "the weights"}
 _MOST_PARTS = 20

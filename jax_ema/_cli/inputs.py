@@ -12,11 +12,11 @@ import typer
 
 import jax_ema
 from jax_ema import Checkpoint, CheckpointError, Weights
+from jax_ema._base.errors import listing, warn
 from jax_ema._cli.sources import Reading
-from jax_ema._errors import listing, warn
-from jax_ema._layouts.layout import Layout
-from jax_ema._read import series
-from jax_ema._storage import addresses
+from jax_ema._files.layouts.layout import Layout
+from jax_ema._files.reading import series
+from jax_ema._files.storage import addresses
 
 
 def read_merged(

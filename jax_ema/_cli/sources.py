@@ -11,7 +11,7 @@ import typer
 
 import jax_ema
 from jax_ema import Checkpoint, Weights
-from jax_ema._storage import addresses, limits, spans
+from jax_ema._files.storage import addresses, limits, spans
 
 Command = Callable[..., None]
 

@@ -11,8 +11,8 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-from jax_ema._core import paths
-from jax_ema._core.paths import Path
+from jax_ema._trees import paths
+from jax_ema._trees.paths import Path
 
 _NNX_KEYS = ("out_sharding", "optimizer_sharding")
 

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jax_ema._core import blend, decay, masks, paths, placement, rounding, splitting, timing
+from jax_ema._core import blend, decay, masks, splitting, timing
 from jax_ema._core import state as states
 from jax_ema._core.decay import Schedule, standard_promotion
-from jax_ema._core.paths import Path
 from jax_ema._core.splitting import Axes, Split
 from jax_ema._core.state import FRESH, OFFLOADED, WeightEmaState
+from jax_ema._trees import paths, placement, rounding
+from jax_ema._trees.paths import Path
 
 Leaves = dict[Path, Any]
 

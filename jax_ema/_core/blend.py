@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_ema._core import rounding
-from jax_ema._core.rounding import Window, widen
+from jax_ema._trees import rounding
+from jax_ema._trees.rounding import Window, widen
 
 # Marks an element of a debiased average that has had no finite weight yet. It is all but 0, exact
 # in bfloat16, and large enough that no device flushes it.

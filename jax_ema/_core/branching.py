@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ema._core import placement
+from jax_ema._trees import placement
 
 Carried = TypeVar("Carried")
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ema._errors import ArgumentError
+from jax_ema._base.errors import ArgumentError
 
 Decay = float | jax.Array | Callable[[Any], Any]
 DEFAULT_NAME = "ema"

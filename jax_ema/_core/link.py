@@ -10,10 +10,11 @@ import optax
 from jax.typing import DTypeLike
 
 from jax_ema._core import decay as decays
-from jax_ema._core import paths, placement, splitting, starting, stepping, switching
+from jax_ema._core import splitting, starting, stepping, switching
 from jax_ema._core.averaging import Averaging, Leaves
 from jax_ema._core.decay import Decay
 from jax_ema._core.state import WeightEmaState
+from jax_ema._trees import paths, placement
 
 _USE_AVERAGER = (
     "To average a tree that you pass in, as with optax.ema, use jax_ema.averager(...) and its "

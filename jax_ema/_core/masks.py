@@ -8,9 +8,9 @@ import jax
 import numpy as np
 import optax
 
-from jax_ema._core import paths
-from jax_ema._core.paths import Path
-from jax_ema._errors import describe, listing
+from jax_ema._base.errors import describe, listing
+from jax_ema._trees import paths
+from jax_ema._trees.paths import Path
 
 NOTHING_SELECTED = "The mask selects no weight, so there is no average. Make it True for some."
 

@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ema._core import blend, covering, paths, placement, readers, rounding, taking
+from jax_ema._core import blend, readers, taking
 from jax_ema._core import state as states
 from jax_ema._core.decay import standard_promotion
+from jax_ema._trees import covering, paths, placement, rounding
 
 
 @standard_promotion

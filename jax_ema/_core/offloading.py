@@ -12,10 +12,10 @@ from typing import Any
 import jax
 from jax import lax
 
-from jax_ema._core import placement
-from jax_ema._core.paths import Path
-from jax_ema._core.rounding import Window
-from jax_ema._errors import warn
+from jax_ema._base.errors import warn
+from jax_ema._trees import placement
+from jax_ema._trees.paths import Path
+from jax_ema._trees.rounding import Window
 
 # From a leaf's path, its stored arrays, its weight and its window to the new stored arrays.
 Update = Callable[[Path, Any, jax.Array, Window | None], Any]

@@ -7,11 +7,12 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jax_ema._core import blend, covering, paths, placement, streams, taking
+from jax_ema._base.errors import listing, warn
+from jax_ema._core import blend, streams, taking
 from jax_ema._core import state as states
-from jax_ema._core.paths import Path
 from jax_ema._core.splitting import Axes, Split
-from jax_ema._errors import listing, warn
+from jax_ema._trees import covering, paths, placement
+from jax_ema._trees.paths import Path
 
 Tree = TypeVar("Tree")
 

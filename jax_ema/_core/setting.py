@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jax_ema._core import blend, covering, decay, paths, placement, readers, rounding, taking
+from jax_ema._core import blend, decay, readers, taking
 from jax_ema._core import state as states
-from jax_ema._core.paths import Path
+from jax_ema._trees import covering, paths, placement, rounding
+from jax_ema._trees.paths import Path
 
 Tree = TypeVar("Tree")
 Leaves = dict[Path, Any]

@@ -10,9 +10,10 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_ema._core import annotations, blend, paths
-from jax_ema._core.paths import Path
-from jax_ema._errors import warn
+from jax_ema._base.errors import warn
+from jax_ema._core import annotations, blend
+from jax_ema._trees import paths
+from jax_ema._trees.paths import Path
 
 Axes = tuple[str, ...]
 Leaves = dict[Path, Any]

@@ -6,13 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ema._core import blend, branching, placement
+from jax_ema._core import blend, branching
 from jax_ema._core import state as states
 from jax_ema._core.averaging import Averaging, Leaves
 from jax_ema._core.offloading import Pipeline, find_pipeline
-from jax_ema._core.paths import Path
-from jax_ema._core.rounding import Window
 from jax_ema._core.state import WeightEmaState
+from jax_ema._trees import placement
+from jax_ema._trees.paths import Path
+from jax_ema._trees.rounding import Window
 
 # Each is traced and lowered once for each shape, however many leaves have it.
 _copy_weight = jax.jit(blend.copy, static_argnums=1)

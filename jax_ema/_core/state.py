@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ema._core import paths, placement
-from jax_ema._core.paths import Path
-from jax_ema._errors import listing
+from jax_ema._base.errors import listing
+from jax_ema._trees import paths, placement
+from jax_ema._trees.paths import Path
 
 AVERAGES = "weight_ema"
 RESIDUALS = "residual"

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jax_ema._core import paths, placement
-from jax_ema._core.paths import Path
+from jax_ema._trees import paths, placement
+from jax_ema._trees.paths import Path
 
 Model = TypeVar("Model")
 Forward = Callable[[Any, Any], Any]

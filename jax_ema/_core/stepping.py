@@ -9,15 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jax_ema._core import blend, branching, paths, rounding, timing
+from jax_ema._core import blend, branching, timing
 from jax_ema._core import state as states
 from jax_ema._core.averaging import Averaging, Leaves
 from jax_ema._core.blend import Call
 from jax_ema._core.decay import Schedule, standard_promotion
 from jax_ema._core.offloading import Pipeline, find_pipeline
-from jax_ema._core.paths import Path
-from jax_ema._core.rounding import Window
 from jax_ema._core.state import FRESH, WeightEmaState
+from jax_ema._trees import paths, rounding
+from jax_ema._trees.paths import Path
+from jax_ema._trees.rounding import Window
 
 _blend_leaf = jax.jit(blend.blend)  # Traced and lowered once for each shape.
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jax_ema._core import paths, placement
+from jax_ema._trees import paths, placement
 
 Model = TypeVar("Model")
 _FORK = np.uint32(2**32 - 1)  # A stream folds its count into its key, and never counts this far.

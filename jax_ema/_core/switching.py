@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ema._core import blend, branching, decay, paths, placement, rounding, timing
+from jax_ema._core import blend, branching, decay, timing
 from jax_ema._core.averaging import Averaging, Leaves
 from jax_ema._core.splitting import Split
 from jax_ema._core.state import WeightEmaState
+from jax_ema._trees import paths, placement, rounding
 
 
 @dataclasses.dataclass(frozen=True)

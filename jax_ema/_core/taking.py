@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ema import _chains
-from jax_ema._core import blend, covering, decay, masks, paths, placement
+from jax_ema._base import chains
+from jax_ema._core import blend, decay, masks
 from jax_ema._core import state as states
-from jax_ema._core.paths import Path
+from jax_ema._trees import covering, paths, placement
+from jax_ema._trees.paths import Path
 
 Leaves = dict[Path, Any]
 
@@ -36,7 +37,7 @@ def choose_last(
     for at in parts:
         if find_culprit(tree, at) is not None:
             raise ValueError(
-                f"{_chains.MISPLACED}\nIf this is no chain, or what follows changes nothing, pass "
+                f"{chains.MISPLACED}\nIf this is no chain, or what follows changes nothing, pass "
                 f"the link's own state, which can always be read. It is at {paths.show(at)}."
             )
     if not jax.tree.leaves(parts):
@@ -59,7 +60,7 @@ def place_links(tree: Any, like: Any, name: str | None) -> dict[Path, str]:
 
 def find_culprit(tree: Any, at: Path) -> Path | None:
     """The chain or wrapper that changes the updates after the link at a path, if one does."""
-    depth = _chains.find_culprit(_walk(tree, at), at)
+    depth = chains.find_culprit(_walk(tree, at), at)
     return None if depth is None else at[:depth]
 
 

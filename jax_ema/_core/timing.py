@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ema._core import rounding
 from jax_ema._core.decay import Schedule
+from jax_ema._trees import rounding
 
 
 def is_fixed(value: Any, at: int) -> bool:

@@ -12,14 +12,14 @@ from pathlib import Path
 
 import numpy as np
 
+from jax_ema._base.errors import ArgumentError, CheckpointError, listing, warn
+from jax_ema._base.weights import sums
+from jax_ema._base.weights.weights import Weights
 from jax_ema._core.decay import Decay, whole
-from jax_ema._errors import ArgumentError, CheckpointError, listing, warn
-from jax_ema._read import series, values
-from jax_ema._read.checkpoint import Checkpoint
-from jax_ema._read.decision import Average
-from jax_ema._read.series import Series
-from jax_ema._weights import sums
-from jax_ema._weights.weights import Weights
+from jax_ema._files.reading import series, values
+from jax_ema._files.reading.checkpoint import Checkpoint
+from jax_ema._files.reading.decision import Average
+from jax_ema._files.reading.series import Series
 from jax_ema.posthoc import _counting, _motion
 from jax_ema.posthoc._motion import Move, Share
 from jax_ema.posthoc._profiles import Pace, Profile

@@ -12,9 +12,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from jax_ema._errors import CheckpointError, listing
-from jax_ema._read import values
-from jax_ema._weights.tensors import Shape
+from jax_ema._base.errors import CheckpointError, listing
+from jax_ema._base.weights.tensors import Shape
+from jax_ema._files.reading import values
 from jax_ema.posthoc._profiles import Profile
 from jax_ema.posthoc._runs import StoredAverage
 

@@ -6,13 +6,13 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from jax_ema._errors import CheckpointError, listing, warn
-from jax_ema._optimizers import optimizer_states
-from jax_ema._read import series
-from jax_ema._read.checkpoint import Checkpoint
-from jax_ema._read.decision import Average
-from jax_ema._read.series import Series
-from jax_ema._runs import torch_run
+from jax_ema._base.errors import CheckpointError, listing, warn
+from jax_ema._files.optimizers import optimizer_states
+from jax_ema._files.reading import series
+from jax_ema._files.reading.checkpoint import Checkpoint
+from jax_ema._files.reading.decision import Average
+from jax_ema._files.reading.series import Series
+from jax_ema.pytorch._runs import torch_run
 
 Counts = list[int]
 _OTHER_UNIT = re.compile(r"(?i)(?<![a-z])(epochs?|ep|e|kimg|k|snapshot|milestone)(?![a-z])")

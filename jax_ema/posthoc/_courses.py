@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from jax_ema._formats.orbax import steps, swapping
-from jax_ema._storage import addresses, files
+from jax_ema._files.formats.orbax import steps, swapping
+from jax_ema._files.storage import addresses, files
 from jax_ema.posthoc._records import Snapshot
 
 ABANDONED = "abandoned"

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import jax_ema
 from jax_ema import presets, schedules
+from jax_ema._base.errors import CheckpointError
+from jax_ema._base.weights.weights import Weights
 from jax_ema._core.decay import Schedule, whole
-from jax_ema._errors import CheckpointError
-from jax_ema._weights.weights import Weights
 from jax_ema.posthoc._profiles import History, Pace
 from jax_ema.posthoc._runs import ROUNDING, Run, StoredAverage, find_epsilon
 

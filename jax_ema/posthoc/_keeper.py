@@ -5,9 +5,9 @@ import dataclasses
 import weakref
 from pathlib import Path
 
-from jax_ema._errors import CheckpointError
-from jax_ema._formats.orbax import swapping
-from jax_ema._storage import locks
+from jax_ema._base.errors import CheckpointError
+from jax_ema._files.formats.orbax import swapping
+from jax_ema._files.storage import locks
 from jax_ema.posthoc import _courses
 from jax_ema.posthoc._records import Record, Snapshot
 

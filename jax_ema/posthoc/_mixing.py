@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jax_ema._weights import dtypes, order, progress, sums
-from jax_ema._weights.tensors import Tensor, Tensors, cast_lazily
-from jax_ema._weights.weights import Weights
+from jax_ema._base.weights import dtypes, order, progress, sums
+from jax_ema._base.weights.tensors import Tensor, Tensors, cast_lazily
+from jax_ema._base.weights.weights import Weights
 from jax_ema.posthoc._runs import TRAINED, Run, StoredAverage
 from jax_ema.posthoc._solver import Fit
 

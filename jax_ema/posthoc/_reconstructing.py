@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from jax_ema import pytorch, schedules
-from jax_ema._convert import loading
-from jax_ema._core import placement, readers
+from jax_ema._base.errors import ArgumentError, CheckpointError, listing, warn
+from jax_ema._base.weights.weights import Weights, as_weights
+from jax_ema._core import readers
 from jax_ema._core.decay import Decay, as_schedule, whole
-from jax_ema._errors import ArgumentError, CheckpointError, listing, warn
-from jax_ema._index import nesting
-from jax_ema._orbax.stored import as_leaf
-from jax_ema._weights.weights import Weights, as_weights
+from jax_ema._files.index import nesting
+from jax_ema._trees import placement
+from jax_ema.checkpoint._filling import loading
+from jax_ema.checkpoint._restoring.stored import as_leaf
 from jax_ema.posthoc import _continuity, _solver
 from jax_ema.posthoc._mixing import Mixture
 from jax_ema.posthoc._opening import read

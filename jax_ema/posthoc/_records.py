@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jax_ema._errors import CheckpointError
-from jax_ema._formats.orbax import folders
-from jax_ema._storage.remote import Replaced
+from jax_ema._base.errors import CheckpointError
+from jax_ema._files.formats.orbax import folders
+from jax_ema._files.storage.remote import Replaced
 from jax_ema.posthoc._profiles import Break, Profile
 
 VERSION = 1

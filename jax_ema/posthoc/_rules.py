@@ -8,15 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
+from jax_ema._base.errors import CheckpointError, listing, warn
 from jax_ema._core.decay import Decay, Schedule, as_schedule, rates64
-from jax_ema._errors import CheckpointError, listing, warn
-from jax_ema._index.locations import parent
-from jax_ema._optimizers.chain_source import AverageRule
-from jax_ema._read.decision import Average
-from jax_ema._runs import average_check
+from jax_ema._files.index.locations import parent
+from jax_ema._files.optimizers.chain_source import AverageRule
+from jax_ema._files.reading.decision import Average
 from jax_ema.posthoc import _motion
 from jax_ema.posthoc._motion import Share
 from jax_ema.posthoc._profiles import History
+from jax_ema.pytorch._runs import average_check
 
 _WRONG_THROUGHOUT, _WRONG_ONCE = 1.2, 2.5  # Factors of 1 - decay.
 OVERRULE = "If you know better, pass check_values=False (--no-check-values)."

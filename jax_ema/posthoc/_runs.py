@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 
 import ml_dtypes
 
-from jax_ema._weights import dtypes
-from jax_ema._weights.weights import Weights
+from jax_ema._base.weights import dtypes
+from jax_ema._base.weights.weights import Weights
 from jax_ema.posthoc._profiles import Break, Pace, Profile
 
 TRAINED = "online"  # The name of an ordinary checkpoint's trained weights.

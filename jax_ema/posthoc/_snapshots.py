@@ -11,13 +11,14 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jax_ema import schedules
-from jax_ema._core import placement, rounding, taking
+from jax_ema._base.errors import CheckpointError
 from jax_ema._core import state as states
+from jax_ema._core import taking
 from jax_ema._core.decay import Decay, Schedule, by_name
-from jax_ema._core.paths import Path
-from jax_ema._errors import CheckpointError
-from jax_ema._orbax import interrupts, saving
-from jax_ema._storage import addresses
+from jax_ema._files.storage import addresses
+from jax_ema._files.writing.orbax import interrupts, saving
+from jax_ema._trees import placement, rounding
+from jax_ema._trees.paths import Path
 from jax_ema.posthoc import _records
 from jax_ema.posthoc._keeper import Keeper
 from jax_ema.posthoc._profiles import History, Profile

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from jax_ema import schedules
+from jax_ema._base.errors import warn
 from jax_ema._core import statistics
 from jax_ema._core.decay import whole
-from jax_ema._errors import warn
 from jax_ema.posthoc import _plotting, _reconstructing
 from jax_ema.posthoc._reconstructing import Folder, Width
 from jax_ema.posthoc._runs import Run

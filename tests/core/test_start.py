@@ -28,7 +28,7 @@ from support import (
 
 import jax_ema
 from jax_ema import checkpoint, posthoc, presets
-from jax_ema._core import placement
+from jax_ema._trees import placement
 
 OPTIONS = [
     {},

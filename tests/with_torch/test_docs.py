@@ -17,8 +17,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 from jax_ema import _cli
-from jax_ema._index.claims import Ground
-from jax_ema._layouts.table import LAYOUTS
+from jax_ema._files.index.claims import Ground
+from jax_ema._files.layouts.table import LAYOUTS
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]

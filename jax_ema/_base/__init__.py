@@ -1,0 +1,1 @@
+"""What every job shares: errors, `Tensor`, `Weights` and whether a link is last. No JAX."""

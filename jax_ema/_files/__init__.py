@@ -1,0 +1,1 @@
+"""Reads and writes anyone's checkpoint. JAX is imported only to write an Orbax folder."""

@@ -1,0 +1,165 @@
+"""Finds the checkpoint that a path means: itself, a step in it, or its copy that was set aside."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from jax_ema._base.errors import CheckpointError, listing, warn
+from jax_ema._files.formats.orbax import folders
+from jax_ema._files.storage import addresses, files
+from jax_ema._files.storage.addresses import Address, absolute
+from jax_ema._files.storage.folder_swap import set_aside
+
+_STEP = re.compile(
+    r"(?!\.|.*orbax-checkpoint-tmp)(?P<prefix>.*_|(?:checkpoint|ckpt|step)-?|)"
+    r"(?P<number>-?[0-9]{1,18}(?:\.[0-9]+)?(?:e[-+][0-9]{1,2})?)"
+)
+_SET_ASIDE = re.compile(r"\.(.+)\.replaced")
+
+
+def surviving(path: Path) -> Path:
+    """The path, or its old contents if a process died while it replaced them.
+
+    In a bucket, a move is a copy and a delete, so either of the two may be left in part.
+    """
+    if (
+        not path.name
+        or addresses.scheme(path).startswith(("http", "hf"))
+        or not set_aside(path).exists()
+    ):
+        return path
+    aside = set_aside(path)
+    is_lesser = (
+        not path.exists() or files.list_below(path) < files.list_below(aside) or not is_whole(path)
+    )
+    return aside if is_lesser and (not path.exists() or is_whole(aside)) else path
+
+
+def is_whole(path: Path) -> bool:
+    from jax_ema._files.formats.orbax import stores
+
+    try:
+        found, is_finished = folders.items(path), folders.is_finished(path)
+    except CheckpointError:
+        return False
+    return is_finished and all(stores.is_whole(found.folder(name)) for name in found.trees)
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Before Orbax 0.6, a step had nothing of its own but the folders of its items."""
+    if not path.is_dir():
+        return False
+    if (path / folders.STEP_FILE).exists() or folders.is_tree(path):
+        return True
+    inside = [child for child in path.iterdir() if child.is_dir() and folders.is_tree(child)]
+    is_item = [not (_STEP.fullmatch(c.name) or (c / folders.STEP_FILE).exists()) for c in inside]
+    return bool(inside) and all(is_item)
+
+
+def is_orbax(path: Address) -> bool:
+    """Whether the path is one checkpoint or a folder of steps."""
+    folder = surviving(absolute(path))
+    return is_checkpoint(folder) or any(is_checkpoint(step) for _, step in _numbered(folder))
+
+
+def is_run(path: Path) -> bool:
+    """`is_orbax`, or a folder of the numbered msgpack files that Flax used to write."""
+    return is_orbax(path) or any(folders.is_msgpack(step) for _, step in _numbered(path))
+
+
+def _finished(folder: Path) -> dict[Any, list[Path]]:
+    found: dict[Any, list[Path]] = {}
+    for number, path in _numbered(folder):
+        if folders.is_finished(path):
+            found.setdefault(number, []).append(path)
+        elif path.is_dir():
+            warn(f"{path} is not a finished Orbax checkpoint, so it is passed over.")
+    return dict(sorted(found.items()))
+
+
+def list_finished(folder: Path) -> dict[int, Path]:
+    """The finished steps in a manager's folder."""
+    return {number: _only(number, paths) for number, paths in _finished(folder).items()}
+
+
+def _only(number: Any, paths: list[Path]) -> Path:
+    if paths[1:]:
+        raise CheckpointError(
+            f"Both {paths[0]} and {paths[1]} are step {number}. Pass the one that you want."
+        )
+    return paths[0]
+
+
+def choose(path: Address, step: int | None) -> tuple[int | None, list[Path], list[Path]]:
+    """A step's number, its folders or files, and the checkpoints beside it that are no steps of it.
+
+    By default it is the latest. One step has several where they differ by a prefix.
+    """
+    folder = surviving(absolute(path))
+    inside = [number for number, child in _numbered(folder) if (child / folders.STEP_FILE).exists()]
+    if inside and step is None and (folder / folders.STEP_FILE).exists():
+        warn(f"{folder} is read, and not the steps {inside} inside it. Pass step= for those.")
+    if is_checkpoint(folder) and step not in inside:
+        return _read_own_number(folder, step), [folder], []
+    found = _finished(folder)
+    number = _choose_number(folder, list(found), step)
+    return (
+        number if isinstance(number, int) else None,
+        found[number],
+        _list_others(folder, found[number]),
+    )
+
+
+def _read_own_number(folder: Path, wanted: int | None) -> int | None:
+    match = _STEP.fullmatch(folder.name)
+    number = _number(match) if match else None
+    if wanted not in (None, number):
+        raise CheckpointError(f"{folder} is one checkpoint and has no step {wanted}. Omit step=.")
+    return number if isinstance(number, int) else None
+
+
+def _choose_number(folder: Path, numbers: list[Any], wanted: int | None) -> Any:
+    if not numbers:
+        raise CheckpointError(
+            f"{folder} holds no finished Orbax checkpoint. Pass a checkpoint's own folder, or the "
+            "one that holds the numbered steps."
+            + listing("it holds", sorted(child.name for child in folder.iterdir()))
+        )
+    if wanted is not None and wanted not in numbers:
+        raise CheckpointError(f"{folder} has no finished step {wanted}. Pass one of {numbers}.")
+    return max(numbers) if wanted is None else wanted
+
+
+def _list_others(folder: Path, chosen: list[Path]) -> list[Path]:
+    series = set(map(_prefix, chosen))
+    visible = (child for child in folder.iterdir() if not child.name.startswith("."))
+    return [child for child in visible if _prefix(child) not in series and is_orbax(child)]
+
+
+def locate(path: Address, step: int | None) -> Path:
+    """The one checkpoint at the path, or the chosen step in it (by default the latest)."""
+    folder = surviving(absolute(path))
+    if not folder.is_dir():
+        cause = "is a file, not an Orbax folder" if folder.exists() else "does not exist"
+        raise CheckpointError(
+            f"{folder} {cause}. Pass an Orbax checkpoint or a folder of steps; "
+            "jax_ema.read opens other files."
+        )
+    return _only(*choose(folder, step)[:2])
+
+
+def _numbered(folder: Path) -> list[tuple[Any, Path]]:
+    children = folder.iterdir() if folder.is_dir() else ()
+    names = {_SET_ASIDE.sub(r"\1", child.name) for child in children}
+    matches = filter(None, map(_STEP.fullmatch, sorted(names)))
+    return [(_number(match), surviving(folder / match[0])) for match in matches]
+
+
+def _number(match: re.Match[str]) -> int | float:
+    text = match["number"]
+    return int(text) if text.lstrip("-").isdecimal() else float(text)
+
+
+def _prefix(path: Path) -> str | None:
+    match = _STEP.fullmatch(_SET_ASIDE.sub(r"\1", path.name))
+    return match["prefix"] if match else None

@@ -1,0 +1,389 @@
+"""Finds optimizers' states in a file, and tells their kind."""
+
+import collections
+import contextlib
+import dataclasses
+import re
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from jax_ema._base.errors import CheckpointError, listing
+from jax_ema._base.weights.tensors import Shape, Tensor, Tensors
+from jax_ema._files.index import keywords
+from jax_ema._files.index.index import Index
+from jax_ema._files.index.locations import join, keep_outermost, last, parent, parse
+
+AVERAGES = "weight_ema"  # The field by which this package's own state is known.
+_CHAIN_KEYS = ("opt", "optimizer", "optimizer_state")
+_HOLDERS = (
+    *("opt_state", "opt_states", "inner_state", "inner_states", "inner_opt_state", "acc_grads"),
+    *("param_states", "optimizer_variables"),
+)
+OPTAX_FIELDS = {"count", "mu", "nu", "nu_max", "trace", "sum_of_squares", "v", "v_row", "v_col"}
+_OPTAX_MOMENT = re.compile(r"(?:.*?\.)??(mu|nu|nu_max|trace|sum_of_squares|v_row)\.(.+)")
+_STEP_KEYS = (
+    *("global_step", "global_steps", "step", "iteration", "iter", "iter_num", "current_iter"),
+    *("meta.iter", "timestamp.Timestamp.batch", "timestamp.batch"),
+)
+_STEPS_OR_LENGTH = ("steps", "num_steps", "train_steps")  # These may be the run's planned length.
+_STATE_KEYS = ("", "state", "train_state", "training_state")
+_EPOCH_KEYS = ("epoch", "start_epoch", "state.epoch", "meta.epoch")
+# Each parameter's step is a read of its own, and they nearly always agree.
+_STEPS_READ, _REMOTE_STEPS_READ = 64, 2
+_LOCATED: weakref.WeakKeyDictionary[Index, list[str]] = weakref.WeakKeyDictionary()
+_PLAIN_MARKS = ("exp_avg_lr_1",)  # Fields of a state that are numbers, and no tensors.
+# Each kind, with the fields of its state and the settings that give it away. The first fit counts.
+_KINDS = (
+    ("Muon", "ns_steps"),
+    ("Muon", "use_muon"),
+    ("Muon", "ns_coeffs"),
+    ("AMSGrad", "max_exp_avg_sq"),
+    ("AMSGrad", "nu_max"),
+    ("Adamax", "exp_inf"),
+    ("NAdam", "mu_product"),
+    ("Adafactor", "exp_avg_sq_row"),
+    ("Adafactor", "row_var"),
+    ("Adafactor", "v_row"),
+    ("schedule-free", "weight_lr_power"),
+    ("8-bit Adam", "state1 state2"),
+    ("LAMB", "exp_avg trust_clip"),
+    ("AdaBelief", "exp_avg_var"),
+    ("Adan", "exp_avg_diff"),
+    ("Adam", "exp_avg exp_avg_sq amsgrad"),
+    # timm's own, which keep the same moments as another and follow a different rule.
+    ("ADOPT", "exp_avg_sq decoupled"),
+    ("AdamP", "exp_avg_sq wd_ratio"),
+    ("SGDP", "wd_ratio"),
+    ("NAdam", "schedule_decay"),
+    ("MARS", "mars_type"),
+    ("LaProp", "exp_avg_lr_1"),
+    ("NAdamW", "exp_avg_sq caution"),
+    ("RMSpropTF", "lr_in_momentum"),
+    ("SGDW", "dampening caution"),
+    ("RAdam", "exp_avg exp_avg_sq decoupled_weight_decay"),
+    ("Adam", "exp_avg exp_avg_sq"),
+    ("Adam", "mu nu"),
+    ("Adam", "grad_ema grad_sq_ema"),
+    ("Adadelta", "acc_delta"),
+    ("RMSprop", "square_avg"),
+    ("RMSprop", "nu"),
+    ("Adagrad", "sum"),
+    ("Adagrad", "sum_of_squares"),
+    ("Lion", "exp_avg betas"),
+    ("Lion", "mu"),
+    ("ASGD", "ax"),
+    ("Rprop", "step_size"),
+    ("LARS", "trust_coeff"),
+    ("SGD", "dampening"),
+    ("SGD", "momentum_buffer"),
+    ("SGD", "trace"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """Parameters that share their settings. `kind` is None if it is none that we know."""
+
+    kind: str | None
+    settings: dict[str, Any]
+    positions: range
+    location: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    """`slots` has each position's tensors, such as `exp_avg`; none for a frozen parameter.
+
+    `keys` are what the file calls each position. `has_schedule` is for Optax, which does not store
+    its learning rate, but keeps a count for a schedule of it.
+    """
+
+    location: str
+    slots: list[Tensors]
+    keys: list[str]
+    names: list[str] | None
+    steps: set[int]
+    groups: list[Group]
+    has_schedule: bool = False
+
+    def shapes(self) -> list[Shape | None]:
+        return [max((t.shape for t in slot.values()), key=len, default=None) for slot in self.slots]
+
+    def list_field(self, field: str) -> tuple[dict[str, str], tuple[int, ...]]:
+        """Where one field of each parameter's state is, and how many in each group have it.
+
+        The first is below the optimizer's `state`, by name or else by a number that counts from 0.
+        """
+        stored: dict[str, str] = {}
+        sizes = []
+        for group in self.groups:
+            positions = [position for position in group.positions if field in self.slots[position]]
+            sizes.append(len(positions))
+            for position in positions:
+                name = self.names[position] if self.names else str(len(stored))
+                stored[name] = join(self.keys[position], field)
+        return stored, tuple(sizes)
+
+
+def locate(index: Index) -> list[str]:
+    """Where the optimizers' states are."""
+    if index not in _LOCATED:
+        found = index.holders("param_groups")
+        if index.contents.framework != "pytorch":
+            found += [_find_chain(at) for at in _list_suspects(index) if _is_optax(index, at)]
+        _LOCATED[index] = keep_outermost(found)
+    return list(_LOCATED[index])
+
+
+def _list_suspects(index: Index) -> list[str]:
+    """The few locations whose key, or a field of which, an Optax state could have."""
+    named = {at for key in (*_HOLDERS, *_CHAIN_KEYS) for at in index.groups_by_key.get(key, ())}
+    marks = {*OPTAX_FIELDS, AVERAGES, "z"}
+    return [
+        at for at, fields in index.groups.items() if at in named or not marks.isdisjoint(fields)
+    ]
+
+
+def _find_chain(location: str) -> str:
+    while last(location).isdecimal() and parent(location):
+        location = parent(location)
+    return location
+
+
+def _is_optax(index: Index, location: str) -> bool:
+    """A model may have a layer called `mu`, but that has no count and stands in no chain."""
+    key, fields = last(location), index.groups[location]
+    if key in _HOLDERS or AVERAGES in fields or fields.keys() >= {"z", "weight_sum"}:
+        return index.is_jax or key == "opt_state"
+    if key in _CHAIN_KEYS and index.is_jax:
+        return all(map(str.isdecimal, fields))
+    if not fields.keys() <= OPTAX_FIELDS:
+        return False
+    count = index.entries.get(join(location, "count"))
+    has_count = len(fields) > 1 and getattr(count, "shape", None) in (
+        (),
+        (index.whole.contents.replicas,),
+    )
+    return has_count or _precedes_empty_state(index, location)
+
+
+def _precedes_empty_state(index: Index, location: str) -> bool:
+    key = last(location)
+    if not key.isdecimal() or len(key) > 8:
+        return False
+    following = join(parent(location), str(int(key) + 1))
+    has_tensors = following in index.groups or isinstance(index.entries.get(following), Tensor)
+    return index.has(following) and not has_tensors
+
+
+def is_beside_flax_optim(index: Index, location: str) -> bool:
+    """flax.optim keeps the trained weights beside its state, and calls them `target`."""
+    return index.has(parent(location), "state.param_states")
+
+
+def read_all(index: Index) -> list[Optimizer]:
+    """The optimizers that can be read."""
+    found = []
+    for location in locate(index):
+        with contextlib.suppress(CheckpointError):
+            found.append(read(index, location))
+    return found
+
+
+def read(index: Index, location: str) -> Optimizer:
+    stored_groups = _read_groups(index, join(location, "param_groups"))
+    if not stored_groups:
+        return _read_optax(index, location)
+    state, steps = _read_state(index, join(location, "state"))
+    keys: list[str] = []
+    names: list[str] = []
+    groups = []
+    for group_key, settings in stored_groups.items():
+        own = list(map(str, settings.pop("params", ())))
+        names += map(str, settings.pop("param_names", ()))
+        fields = {field for key in own for field in state[key]}
+        fields |= {
+            mark for mark in _PLAIN_MARKS if index.has(join(location, "state", *own[:1], mark))
+        }
+        kind = _identify(fields, settings)
+        positions = range(len(keys), len(keys) + len(own))
+        groups.append(Group(kind, settings, positions, join(location, "param_groups", group_key)))
+        keys += own
+    if not state.keys() <= set(keys):
+        raise CheckpointError(
+            f"{index.path}: the optimizer has state for parameters that it does not list."
+        )
+    if not all(map(str.isdecimal, keys)):
+        names = keys  # torch.distributed.checkpoint lists names in place of numbers.
+    return Optimizer(location, [state[key] for key in keys], keys, names or None, steps, groups)
+
+
+def _read_state(index: Index, location: str) -> tuple[dict[str, Tensors], set[int]]:
+    """Each parameter's tensors, and the steps that the parameters have taken."""
+    state: dict[str, Tensors] = collections.defaultdict(dict)
+    counters = []
+    for name, value in index.under(location).items():
+        if last(name) == "step":
+            counters.append(name)
+        elif isinstance(value, Tensor):
+            state[parent(name)][last(name)] = value
+    stride = len(counters) // (_REMOTE_STEPS_READ if index.is_remote else _STEPS_READ) + 1
+    return state, {index.count(location, name) or 0 for name in counters[::stride]}
+
+
+def _read_groups(index: Index, location: str) -> dict[str, dict[str, Any]]:
+    """Each group's settings. A flattened optimizer has a group under each parameter's name."""
+    entries = index.under(location)
+    owners = {parent(name) for name in entries if last(name) == "lr" or name.endswith(".params.0")}
+    groups: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+    for name, value in entries.items():
+        field, position = _split_position(name)
+        owner = parent(field)
+        if owner not in owners and not owner.isdecimal():
+            continue
+        if isinstance(value, Tensor):
+            value = index.value(location, name)
+        if position is None:
+            groups[owner][last(field)] = value
+        elif isinstance(items := groups[owner].setdefault(last(field), {}), dict):
+            items[position] = value
+    return {owner: _finish_group(owner, groups[owner]) for owner in sorted(groups, key=_by_number)}
+
+
+def _split_position(name: str) -> tuple[str, int | None]:
+    """`betas.1` is position 1 of `betas`."""
+    if last(name).isdecimal() and len(last(name)) < 9:
+        return parent(name), int(last(name))
+    return name, None
+
+
+def _by_number(owner: str) -> tuple[int, str]:
+    """Numbered groups count upward, and named ones keep their order."""
+    return (len(owner), owner) if owner.isdecimal() else (0, "")
+
+
+def _finish_group(owner: str, stored: dict[str, Any]) -> dict[str, Any]:
+    group: dict[str, Any] = {"params": () if owner.isdecimal() else (owner,)}
+    for key, value in stored.items():
+        if isinstance(value, dict):
+            group[key] = tuple(value[position] for position in sorted(value))
+        elif value is not None:
+            group[key] = value
+    return group
+
+
+def _read_optax(index: Index, location: str) -> Optimizer:
+    entries = index.under(location)
+    tensors = {k: v for k, v in entries.items() if isinstance(v, Tensor) and AVERAGES not in k}
+    slots = _read_optax_slots(tensors, is_flax_optim=last(location) == "param_states")
+    fields = {field for slot in slots.values() for field in slot}
+    fields |= {"ns_coeffs"} & set(map(last, tensors))
+    injected = {last(k): index.value(location, k) for k in entries if "hyperparams." in k}
+    group = Group(_identify(fields, {}), injected, range(len(slots)))
+
+    counted = _list_counted_states(index, location, tensors)
+    steps = {index.count(state, "count") or 0 for state in counted[:1]}
+    has_schedule = any(list(index.groups.get(state, ())) == ["count"] for state in counted)
+    names = list(slots)
+    return Optimizer(location, list(slots.values()), names, names, steps, [group], has_schedule)
+
+
+def _read_optax_slots(tensors: Tensors, is_flax_optim: bool) -> dict[str, Tensors]:
+    slots: dict[str, Tensors] = collections.defaultdict(dict)
+    for name, tensor in tensors.items():
+        if match := _OPTAX_MOMENT.fullmatch(name):
+            slots[match[2]][match[1]] = tensor
+        elif is_flax_optim:  # It has the fields under each name.
+            slots[parent(name)][last(name)] = tensor
+    return slots
+
+
+def _list_counted_states(index: Index, location: str, tensors: Tensors) -> list[str]:
+    """The states in an Optax chain that count its steps. The average's count is its own."""
+    counters = (name for name in tensors if last(name) == "count")
+    states = (join(location, parent(name)) for name in counters if not _OPTAX_MOMENT.match(name))
+    return [state for state in states if not index.has(state, AVERAGES)]
+
+
+def _identify(fields: set[str], settings: Mapping[str, Any]) -> str | None:
+    """The kind of optimizer that keeps these fields and has these settings."""
+    marks = fields | settings.keys()
+    if not settings.get("use_muon"):
+        marks.discard("use_muon")
+    kind = next((kind for kind, needed in _KINDS if marks.issuperset(needed.split())), None)
+    if kind == "Muon" and "exp_avg_sq" in fields:  # One optimizer, with a group for the rest.
+        return "AdamW"
+    is_decoupled = settings.get("decoupled_weight_decay") or "use_muon" in settings
+    return "AdamW" if kind == "Adam" and is_decoupled else kind
+
+
+def includes_muon(found: list[Optimizer]) -> bool:
+    """Muon trains only matrices, so an optimizer beside it is the same model's."""
+    return any(group.kind == "Muon" for optimizer in found for group in optimizer.groups)
+
+
+def choose(
+    index: Index, wanted: str | Sequence[str] | None, weights: Mapping[str, Tensor], remedy: str
+) -> list[Optimizer]:
+    """The optimizers at some locations, or else the only one that fits the weights."""
+    present = locate(index)
+    if not present:
+        raise CheckpointError(f"{index.path} holds no optimizer. {remedy}")
+    if wanted:
+        given = list(map(parse, [wanted] if isinstance(wanted, str) else wanted))
+        found = [read(index, at) for at in dict.fromkeys(given) if at in present]
+        is_settled = len(found) == len(given)
+    else:
+        found = _keep_fitting([read(index, at) for at in present], weights)
+        is_settled = len(found) == 1 or (len(found) == 2 and includes_muon(found))
+    if not is_settled:
+        raise CheckpointError(
+            f"{index.path} has no single optimizer for this model. {remedy}"
+            + listing("optimizers", present)
+        )
+    return found
+
+
+def _keep_fitting(found: list[Optimizer], weights: Mapping[str, Tensor]) -> list[Optimizer]:
+    if len(found) == 1:
+        return found
+    shapes = {None, *(tensor.shape for tensor in weights.values())}
+    return [optimizer for optimizer in found if set(optimizer.shapes()) <= shapes]
+
+
+def list_step_names(states: Iterable[str]) -> list[str]:
+    """Where a script may save its step, given the location of each optimizer's state."""
+    above = [at for state in states for at in (parent(parent(state)), parent(state))]
+    holders = sorted((*_STATE_KEYS, *above), key=keywords.says_other)  # `best_state` is older.
+    return [join(at, key) for at in holders for key in (*_STEP_KEYS, *_STEPS_OR_LENGTH)]
+
+
+def list_script_steps(index: Index) -> dict[str, int]:
+    """The counters that the script saved, at the top or beside an optimizer, likeliest first."""
+    counts = {name: index.count(name) for name in list_step_names(locate(index))}
+    return {name: count for name, count in counts.items() if count is not None}
+
+
+def find_step(index: Index) -> int | None:
+    """The training step: the script's own, else the optimizer's, else the folder's number."""
+    scripts = list_script_steps(index)
+    if sure := [step for name, step in scripts.items() if last(name) not in _STEPS_OR_LENGTH]:
+        return sure[0]
+    if (step := count_steps(index)) is not None:
+        return step
+    if scripts:
+        return next(iter(scripts.values()))
+    number = index.contents.step
+    return None if number is None or is_epoch(index, number) else number
+
+
+def is_epoch(index: Index, number: int) -> bool:
+    """Whether a number in a checkpoint's name is the epoch that it stores, counted from 0 or 1."""
+    epochs = (index.count(key) for key in _EPOCH_KEYS)
+    return any(epoch is not None and abs(epoch - number) <= 1 for epoch in epochs)
+
+
+def count_steps(index: Index) -> int | None:
+    """The most steps that any optimizer has taken. None if no optimizer counts them."""
+    return max((step for optimizer in read_all(index) for step in optimizer.steps), default=None)

@@ -1,1 +1,0 @@
-"""Orbax checkpoints: finding, reading, writing and restoring them by name."""

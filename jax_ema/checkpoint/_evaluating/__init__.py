@@ -1,0 +1,1 @@
+"""`load_ema`: a checkpoint's average, made into a whole model."""
