@@ -63,8 +63,9 @@ def test_statistics_under_another_name_are_not_skipped_in_silence():
     tx = optax.chain(SGD, jax_ema.ema({"fast": 0.5, "slow": 0.9}))
     stats = jax_ema.averager().init(jax.tree.map(lambda x: x + 5, nnx.state(model, nnx.BatchStat)))
     both = nnx.Optimizer(model, tx, wrt=nnx.Param), stats
-    with pytest.warns(EmaWarning, match="name='ema'"):
+    with pytest.warns(EmaWarning, match="name='ema'") as caught:
         averaged = jax_ema.ema_model(both, model, name="slow")
+    assert caught.pop(EmaWarning).filename == __file__
     assert_close(jax_ema.ema_model(stats, averaged, name="ema").mean[...], 5)
 
 
