@@ -1,6 +1,7 @@
-"""Imports point one way, and each job loads only the libraries that it needs."""
+"""Imports point one way, a name means one class, and each job loads only what it needs."""
 
 import ast
+import collections
 import subprocess
 import sys
 from pathlib import Path
@@ -74,6 +75,12 @@ def test_a_part_imports_nothing_that_it_is_barred_from(part):
     files = [file for file in list_files(part) if file.parent != ORBAX_WRITER]
     assert files
     assert find_imports(files, BARRED[part].split()) == []
+
+
+def test_no_two_classes_share_a_name():
+    nodes = (n for file in PACKAGE.rglob("*.py") for n in ast.walk(ast.parse(file.read_text())))
+    counts = collections.Counter(n.name.lstrip("_") for n in nodes if isinstance(n, ast.ClassDef))
+    assert [name for name, count in counts.items() if count > 1] == []
 
 
 def test_no_import_statement_names_torch():

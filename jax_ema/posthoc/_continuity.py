@@ -30,7 +30,7 @@ _AROUND = (((-1, 0), (1, 2)), ((-1, 1), (0, 2)), ((-1, 0), (0, 2), (2, 3)))
 
 
 @dataclasses.dataclass(frozen=True)
-class _Sample:
+class _SampledAverage:
     """Some values of one stored average, by tensor."""
 
     stored: StoredAverage
@@ -38,8 +38,8 @@ class _Sample:
     tensors: dict[str, np.ndarray]
 
 
-_Pair = tuple[_Sample, _Sample]
-_Snapshot = dict[str, _Sample]
+_Pair = tuple[_SampledAverage, _SampledAverage]
+_Snapshot = dict[str, _SampledAverage]
 
 
 def require_one_run(stored: Sequence[StoredAverage], counts: Collection[int]) -> None:
@@ -74,14 +74,14 @@ def _choose_tensors(stored: Sequence[StoredAverage]) -> dict[str, Shape]:
 
 def _take_samples(
     snapshot: Sequence[StoredAverage], shapes: Mapping[str, Shape]
-) -> Iterator[tuple[str, _Sample]]:
+) -> Iterator[tuple[str, _SampledAverage]]:
     for one in snapshot:
         if sum(one.unknown.values()) > _KNOWN:
             continue
         tensors = one.open().tensors
         if all(name in tensors and tensors[name].shape == shape for name, shape in shapes.items()):
             found = {name: values.take_finite(tensors[name], values.GLANCE) for name in shapes}
-            yield one.name, _Sample(one, one.profile, found)
+            yield one.name, _SampledAverage(one, one.profile, found)
 
 
 def _is_impossible(snapshots: Sequence[_Snapshot], at: int, name: str) -> bool:
@@ -96,7 +96,7 @@ def _is_impossible(snapshots: Sequence[_Snapshot], at: int, name: str) -> bool:
     return _lacks_witness(move, inside) or _starts_anew(move, inside[0])
 
 
-def _is_impossible_alone(samples: Mapping[int, _Sample]) -> bool:
+def _is_impossible_alone(samples: Mapping[int, _SampledAverage]) -> bool:
     """For a run that stores one average. The move is from sample 0 to sample 1."""
     move = samples[0], samples[1]
     for ends in _AROUND:

@@ -106,5 +106,5 @@ def _unchunk(node: dict[str, Any]) -> Any:
     if "__msgpack_chunked_array__" not in node:
         return node
     shape, chunks = ([node[k][str(i)] for i in range(len(node[k]))] for k in ("shape", "chunks"))
-    runs = [pieces.Run(chunk, 0, chunk.size) for chunk in chunks]
-    return pieces.from_runs("a chunked array", chunks[0].dtype, tuple(shape), runs)
+    stretches = [pieces.FlatStretch(chunk, 0, chunk.size) for chunk in chunks]
+    return pieces.from_stretches("a chunked array", chunks[0].dtype, tuple(shape), stretches)

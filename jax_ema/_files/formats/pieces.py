@@ -11,7 +11,7 @@ from jax_ema._base.weights.tensors import Shape, Tensor
 from jax_ema._files.storage import limits
 
 
-class Run(NamedTuple):
+class FlatStretch(NamedTuple):
     """`size` elements of a tensor in row-major order, from `start`."""
 
     tensor: Tensor
@@ -34,31 +34,33 @@ class Box(NamedTuple):
         return all(0 <= a <= m - n for a, n, m in zip(self.corner, self.shape, shape, strict=True))
 
 
-def cut(runs: Sequence[Run], start: int, size: int) -> list[Run]:
-    """A stretch of some runs that lie end to end."""
+def cut(stretches: Sequence[FlatStretch], start: int, size: int) -> list[FlatStretch]:
+    """`size` elements from `start`, of stretches that lie end to end."""
     found = []
-    for run in runs:
-        low, high = max(start, 0), min(start + size, run.size)
+    for stretch in stretches:
+        low, high = max(start, 0), min(start + size, stretch.size)
         if low < high:
-            found.append(Run(run.tensor, run.start + low, high - low))
-        start -= run.size
+            found.append(FlatStretch(stretch.tensor, stretch.start + low, high - low))
+        start -= stretch.size
     return found
 
 
-def from_runs(name: str, dtype: np.dtype, shape: Shape, runs: Sequence[Run]) -> Tensor:
-    whole = sum(run.size for run in runs) == math.prod(shape) and min(shape, default=0) >= 0
-    limits.require(whole and all(run.tensor.dtype == dtype for run in runs), _gaps(name))
+def from_stretches(
+    name: str, dtype: np.dtype, shape: Shape, stretches: Sequence[FlatStretch]
+) -> Tensor:
+    size = sum(stretch.size for stretch in stretches)
+    is_whole = size == math.prod(shape) and min(shape, default=0) >= 0
+    has_one_type = all(stretch.tensor.dtype == dtype for stretch in stretches)
+    limits.require(is_whole and has_one_type, _gaps(name))
 
-    def stretch(start: int, count: int) -> np.ndarray:
+    def read(start: int, count: int) -> np.ndarray:
         array, at = np.empty(count, dtype), 0
-        for run in cut(runs, start, count):
-            array[at : at + run.size] = run.tensor.elements(run.start, run.size)
-            at += run.size
+        for stretch in cut(stretches, start, count):
+            array[at : at + stretch.size] = stretch.tensor.elements(stretch.start, stretch.size)
+            at += stretch.size
         return array
 
-    return Tensor(
-        dtype, shape, lambda: stretch(0, math.prod(shape)).reshape(shape), stretch=stretch
-    )
+    return Tensor(dtype, shape, lambda: read(0, math.prod(shape)).reshape(shape), stretch=read)
 
 
 def from_boxes(name: str, dtype: np.dtype, shape: Shape, boxes: Sequence[Box]) -> Tensor:

@@ -25,7 +25,7 @@ def plan(tensors: Tensors) -> Tensors:
             wanted[span.remote][name] = span.start, span.start + span.size
     planned = dict(tensors)
     for file, ranges in wanted.items():
-        schedule = _Schedule(file, ranges)
+        schedule = _FetchSchedule(file, ranges)
         for name in ranges:
             load = functools.partial(schedule.load, name, tensors[name])
             planned[name] = dataclasses.replace(tensors[name], load=load)
@@ -43,7 +43,7 @@ def _merge_nearby(ranges: Iterable[Range]) -> list[Range]:
     return runs
 
 
-class _Schedule:
+class _FetchSchedule:
     """`parts` are in the order of their first use, and `needs` has each name's positions there."""
 
     def __init__(self, file: RemoteFile, ranges: dict[str, Range]) -> None:

@@ -17,7 +17,7 @@ _SPARED_BY_TRAINER = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")
 
 
 @dataclasses.dataclass(frozen=True)
-class Model:
+class ModelFacts:
     """What is known of the model that an optimizer trains.
 
     Attributes:
@@ -36,7 +36,7 @@ class Model:
 
 
 def name_positions(
-    found: list[Optimizer], model: Model, param_names: list[str] | None, warnings: list[str]
+    found: list[Optimizer], model: ModelFacts, param_names: list[str] | None, warnings: list[str]
 ) -> list[dict[str, int]]:
     """For each optimizer, each parameter's position. What is assumed is added to `warnings`."""
     if param_names:
@@ -59,7 +59,7 @@ def _list_shapes(found: list[Optimizer]) -> Shapes:
     return [shape for optimizer in found for shape in optimizer.shapes()]
 
 
-def _clean_given_names(given: list[str], found: list[Optimizer], model: Model) -> list[str]:
+def _clean_given_names(given: list[str], found: list[Optimizer], model: ModelFacts) -> list[str]:
     shapes = _list_shapes(found)
     if not len(given) == len(shapes) == len(set(given)):
         raise CheckpointError(
@@ -73,7 +73,7 @@ def _clean_given_names(given: list[str], found: list[Optimizer], model: Model) -
     return _add_scope(names, _list_scopes(names, shapes, model.weights))
 
 
-def _clean_stored_names(optimizer: Optimizer, model: Model) -> list[str]:
+def _clean_stored_names(optimizer: Optimizer, model: ModelFacts) -> list[str]:
     names = list(wrappers.unwrap(optimizer.names or [], model.weights).values())
     scopes = _list_scopes(names, optimizer.shapes(), model.weights)
     trained = [scope for scope in scopes if all(scope + name in model.trainable for name in names)]
@@ -119,7 +119,7 @@ def _check(optimizer: Optimizer, names: list[str], weights: Mapping[str, Tensor]
     return {name: position for position, name in enumerate(names) if name in weights}
 
 
-def _assume_names(found: list[Optimizer], model: Model, warnings: list[str]) -> list[str]:
+def _assume_names(found: list[Optimizer], model: ModelFacts, warnings: list[str]) -> list[str]:
     shapes = _list_shapes(found)
     pool = _list_pool(model, len(shapes))
     if (model.order is None or model.is_flax_order) and (names := _match_shapes(shapes, pool)):
@@ -148,7 +148,7 @@ def _match_shapes(shapes: Shapes, pool: dict[str, Shape]) -> list[str] | None:
     return ["" if shape is None else by_shape[shape] for shape in shapes]
 
 
-def _choose_order(found: list[Optimizer], pool: dict[str, Shape], model: Model) -> list[str]:
+def _choose_order(found: list[Optimizer], pool: dict[str, Shape], model: ModelFacts) -> list[str]:
     shapes, groups = _list_shapes(found), _list_group_shapes(found)
     if model.is_from_trainer and (names := _fit_trainer_groups(groups, pool)):
         return names
@@ -193,7 +193,7 @@ def _fit_trainer_groups(groups: list[Shapes], pool: dict[str, Shape]) -> list[st
     return None
 
 
-def _list_pool(model: Model, count: int) -> dict[str, Shape]:
+def _list_pool(model: ModelFacts, count: int) -> dict[str, Shape]:
     """The weights that the optimizer may have, in the model's order."""
     everything = possible_parameters({k: model.weights[k] for k in model.order or model.weights})
     trained = [name for name in everything if name in model.trainable]

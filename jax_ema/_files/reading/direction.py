@@ -55,7 +55,7 @@ class Lead(NamedTuple):
         return self.sign < 0 and self.strength >= least
 
 
-class _Slot(NamedTuple):
+class _MomentSlot(NamedTuple):
     """One parameter's moments, and its learning rate if that is stored."""
 
     first: Tensor
@@ -80,7 +80,7 @@ def _list_optimizers(index: Index, holding: str) -> list[Optimizer]:
     return [o for o in optimizers if is_within(holding, o.location)] if holding else optimizers
 
 
-def _measure(optimizer: Optimizer, slots: dict[str, _Slot], a: Copy, b: Copy) -> Lead:
+def _measure(optimizer: Optimizer, slots: dict[str, _MomentSlot], a: Copy, b: Copy) -> Lead:
     stepped = {name: tensor for name, tensor in a.items() if name in slots}
     if not values.are_near(stepped, b):
         return Lead()
@@ -95,7 +95,7 @@ def _measure(optimizer: Optimizer, slots: dict[str, _Slot], a: Copy, b: Copy) ->
     return Lead()
 
 
-def _sample_step(slot: _Slot, count: int) -> np.ndarray:
+def _sample_step(slot: _MomentSlot, count: int) -> np.ndarray:
     """The last step, at a rate of 1."""
     step = -values.take_finite(slot.first, count)
     if slot.second is None:
@@ -149,7 +149,7 @@ def _has_fallen(optimizer: Optimizer) -> bool:
     return False
 
 
-def _match_slots(optimizer: Optimizer, weights: Copy) -> dict[str, _Slot]:
+def _match_slots(optimizer: Optimizer, weights: Copy) -> dict[str, _MomentSlot]:
     """A wrong pairing gives noise, and so no verdict. It does not give the opposite one."""
     slots = _list_slots(optimizer)
     names = dict(enumerate(optimizer.names or ()))
@@ -158,11 +158,11 @@ def _match_slots(optimizer: Optimizer, weights: Copy) -> dict[str, _Slot]:
     return {name: slot for name, slot in found.items() if _fits(slot, weights[name])}
 
 
-def _fits(slot: _Slot, weight: Tensor) -> bool:
+def _fits(slot: _MomentSlot, weight: Tensor) -> bool:
     return slot.first.shape == (slot.second or slot.first).shape == weight.shape
 
 
-def _list_slots(optimizer: Optimizer) -> dict[int, _Slot]:
+def _list_slots(optimizer: Optimizer) -> dict[int, _MomentSlot]:
     """By position, for the parameters that have momentum."""
 
     def pick(position: int, fields: tuple[str, ...]) -> Tensor | None:
@@ -175,11 +175,11 @@ def _list_slots(optimizer: Optimizer) -> dict[int, _Slot]:
         rate = stored if isinstance(stored, int | float) else None
         for position in group.positions:
             if first := pick(position, _FIRST_MOMENTS):
-                found[position] = _Slot(first, pick(position, _SECOND_MOMENTS), rate)
+                found[position] = _MomentSlot(first, pick(position, _SECOND_MOMENTS), rate)
     return found
 
 
-def _match_by_name(slots: dict[str, _Slot], weights: Copy) -> dict[str, _Slot]:
+def _match_by_name(slots: dict[str, _MomentSlot], weights: Copy) -> dict[str, _MomentSlot]:
     """Either side may have a prefix of one or two segments that the other lacks."""
     if not slots:
         return {}
@@ -197,7 +197,7 @@ def _drop_segments(names: Iterable[str], count: int) -> dict[str, str]:
     return {segments[count]: name for segments, name in split if len(segments) > count}
 
 
-def _match_by_shape(slots: Iterable[_Slot], weights: Copy) -> dict[str, _Slot]:
+def _match_by_shape(slots: Iterable[_MomentSlot], weights: Copy) -> dict[str, _MomentSlot]:
     """However a script groups its parameters, those of one shape mostly keep their order."""
     names = order.possible_parameters(weights)
     if not order.judge(weights):
@@ -207,7 +207,7 @@ def _match_by_shape(slots: Iterable[_Slot], weights: Copy) -> dict[str, _Slot]:
         ours[weights[name].shape].append(name)
     for slot in slots:
         theirs[slot.first.shape].append(slot)
-    found: dict[str, _Slot] = {}
+    found: dict[str, _MomentSlot] = {}
     for shape, group in theirs.items():
         chosen = ours[shape]
         if len(chosen) != len(group):

@@ -40,7 +40,7 @@ class _Hint(enum.IntEnum):
     NAMESAKE = 3  # As `G`, for `G_ema`.
 
 
-class _Match(NamedTuple):
+class _Pairing(NamedTuple):
     claim: Claim  # With the partner as its trained weights.
     partner: Candidate
     hint: _Hint
@@ -67,8 +67,8 @@ def pair(levels: list[Claim]) -> Claim:
     """The level of an average that has trained weights, with them; or else the likeliest level."""
     likeliest = holders.choose_level(levels)
     from_table = next(filter(None, map(dot_free.name_from_table, reversed(levels))), None)
-    for matches in _list_matches(levels, likeliest, from_table):
-        if best := _choose(list(matches)):
+    for pairings in _list_pairings(levels, likeliest, from_table):
+        if best := _choose(list(pairings)):
             return holders.keep_model_scalars(best.claim)
     return from_table or likeliest
 
@@ -97,14 +97,14 @@ def pair_field(levels: list[Claim], field: str) -> Claim | None:
         map(_match_without_names, levels[-1:]),
         (_match_other_fields(level, field) for level in levels[-1:]),
     )
-    best = next(filter(None, (_choose(list(matches)) for matches in groups)), None)
+    best = next(filter(None, (_choose(list(pairings)) for pairings in groups)), None)
     return best.claim if best else None
 
 
-def _list_matches(
+def _list_pairings(
     levels: list[Claim], likeliest: Claim, from_table: Claim | None
-) -> Iterator[Iterable[_Match]]:
-    """Groups of matches: by name beside the average, by name anywhere, and then without names."""
+) -> Iterator[Iterable[_Pairing]]:
+    """Groups of pairings: by name beside the average, by name anywhere, and then without names."""
     if from_table:
         yield _match_neighbours(from_table)
         yield _match_mirrors(from_table)
@@ -114,43 +114,45 @@ def _list_matches(
         yield from map(_match_without_names, reversed(levels))
 
 
-def _choose(matches: list[_Match]) -> _Match | None:
+def _choose(pairings: list[_Pairing]) -> _Pairing | None:
     """The best by rank, unless it is a stranger. Among equals the values decide, or the key."""
-    best = _keep_top(matches)
-    if len(best) < len(matches) and all(map(_Match.is_stranger, best)):
-        best = _keep_top(list(filter(_Match.is_near, matches))) or best
+    best = _keep_top(pairings)
+    if len(best) < len(pairings) and all(map(_Pairing.is_stranger, best)):
+        best = _keep_top(list(filter(_Pairing.is_near, pairings))) or best
     if len(best) > 1:
-        best = list(filter(_Match.is_near, best)) or best
+        best = list(filter(_Pairing.is_near, best)) or best
     if len(best) > 1 and best[0].hint is _Hint.USUAL:
         return _choose_usual(best)
     return _find_leader(best)
 
 
-def _keep_top(matches: list[_Match]) -> list[_Match]:
-    top = max((match.rank() for match in matches), default=None)
-    return [match for match in matches if match.rank() == top]
+def _keep_top(pairings: list[_Pairing]) -> list[_Pairing]:
+    top = max((pairing.rank() for pairing in pairings), default=None)
+    return [pairing for pairing in pairings if pairing.rank() == top]
 
 
-def _choose_usual(matches: list[_Match]) -> _Match:
+def _choose_usual(pairings: list[_Pairing]) -> _Pairing:
     """The one with the likeliest key. Each of two Linen networks has its `params`."""
-    key = min((last(match.partner.location) for match in matches), key=keywords.TRAINED.index)
-    first, *_ = same = [match for match in matches if last(match.partner.location) == key]
+    key = min((last(pairing.partner.location) for pairing in pairings), key=keywords.TRAINED.index)
+    first, *_ = same = [pairing for pairing in pairings if last(pairing.partner.location) == key]
     if len(same) == 1 or not first.partner.index.is_jax:
         return first
-    nearest = networks.list_nearest(first.claim.copies.average, [match.partner for match in same])
-    return next(match for match in same if match.partner in nearest)
+    nearest = networks.list_nearest(
+        first.claim.copies.average, [pairing.partner for pairing in same]
+    )
+    return next(pairing for pairing in same if pairing.partner in nearest)
 
 
-def _find_leader(matches: list[_Match]) -> _Match | None:
+def _find_leader(pairings: list[_Pairing]) -> _Pairing | None:
     """The one that trails no other, or the first of several such if they are the same."""
-    leaders = [match for match in matches if not _trails_another(match, matches)]
+    leaders = [pairing for pairing in pairings if not _trails_another(pairing, pairings)]
     pairs = itertools.pairwise(leader.partner.bare for leader in leaders)
     return leaders[0] if leaders and all(values.samples_agree(*pair) for pair in pairs) else None
 
 
-def _trails_another(match: _Match, matches: list[_Match]) -> bool:
-    ours = match.partner
-    others = (other.partner for other in matches if other is not match)
+def _trails_another(pairing: _Pairing, pairings: list[_Pairing]) -> bool:
+    ours = pairing.partner
+    others = (other.partner for other in pairings if other is not pairing)
     return any(direction.measure_lead(ours.index, ours.bare, o.bare).is_behind() for o in others)
 
 
@@ -190,19 +192,19 @@ def _walk_outward(location: str) -> Iterator[str]:
 # By name, beside the average. A PyTorch script's keys are its own choice, so they need no values.
 
 
-def _match_neighbours(claim: Claim) -> Iterator[_Match]:
+def _match_neighbours(claim: Claim) -> Iterator[_Pairing]:
     average = claim.copies.average
     if average.index.is_jax:
         return
     for location in _walk_outward(claim.key):
-        matches = [
-            _Match(_with_trained(claim, neighbour), neighbour, hint)
+        pairings = [
+            _Pairing(_with_trained(claim, neighbour), neighbour, hint)
             for neighbour, hint in _list_neighbours(average, location)
             if _fits_neighbour(claim, neighbour, hint)
             and not _is_fellow_average(neighbour.location, claim.key)
         ]
-        if matches:
-            yield from matches
+        if pairings:
+            yield from pairings
             return
 
 
@@ -250,22 +252,22 @@ def _mirrors_whole(average: Candidate, model: Candidate) -> bool:
 # By name, anywhere and under any prefix.
 
 
-def _match_mirrors(claim: Claim) -> Iterator[_Match]:
+def _match_mirrors(claim: Claim) -> Iterator[_Pairing]:
     """One layer mirrors the next, but they are not named as a pair, and their values differ."""
     average = claim.copies.average
     is_container = claim.key in average.index.containers
     for mirror in mirrors.find(average):
         if _is_marked(mirror, claim.key) or _is_fellow_average(mirror.location, claim.key):
             continue
-        match = _Match(
+        pairing = _Pairing(
             _with_model_around(claim, mirror), mirror, _read_hint(mirror.location, claim.key)
         )
-        if match.claim.copies.scope and claim.ground is Ground.LAYOUT:
+        if pairing.claim.copies.scope and claim.ground is Ground.LAYOUT:
             continue  # An EMA class holds a whole model, whose names it keeps.
-        is_named_pair = is_container and match.hint is not _Hint.NONE
+        is_named_pair = is_container and pairing.hint is not _Hint.NONE
         is_whole = is_container or mirrors.covers(average, mirror)
-        if is_named_pair or (is_whole and match.is_near()):
-            yield match
+        if is_named_pair or (is_whole and pairing.is_near()):
+            yield pairing
 
 
 def _is_marked(mirror: Candidate, key: str) -> bool:
@@ -289,16 +291,18 @@ def _with_model_around(claim: Claim, mirror: Candidate) -> Claim:
 # Without names: by position, or with the dots put back.
 
 
-def _match_without_names(claim: Claim) -> list[_Match]:
+def _match_without_names(claim: Claim) -> list[_Pairing]:
     fits = (_fit_without_names(claim, model) for model in _list_nearby_models(claim))
-    matches = [
-        _Match(fit, fit.copies.model, _read_hint(fit.copies.model.location, claim.key))
+    pairings = [
+        _Pairing(fit, fit.copies.model, _read_hint(fit.copies.model.location, claim.key))
         for fit in itertools.islice(filter(None, fits), _MOST_FITS)
     ]
     average = claim.copies.average
-    if len(matches) == 1 and not average.index.is_jax and not mirrors.find(average):
-        return matches
-    return list(filter(_Match.is_near, matches)) or [m for m in matches if m.hint is not _Hint.NONE]
+    if len(pairings) == 1 and not average.index.is_jax and not mirrors.find(average):
+        return pairings
+    return list(filter(_Pairing.is_near, pairings)) or [
+        p for p in pairings if p.hint is not _Hint.NONE
+    ]
 
 
 def _fit_without_names(claim: Claim, model: Candidate) -> Claim | None:
@@ -341,12 +345,12 @@ def _list_state_dicts(index: Index, location: str, key: str) -> Iterator[Candida
 # Beside the average, in each weight's entry.
 
 
-def _match_other_fields(claim: Claim, field: str) -> Iterator[_Match]:
+def _match_other_fields(claim: Claim, field: str) -> Iterator[_Pairing]:
     average = claim.copies.average
     first_entry = join(average.location, next(iter(average.entries)))
     for key in average.index.groups[first_entry]:
         if key != field and not keywords.meaning(key):
             other = Candidate.of_field(average.index, average.location, key)
-            match = _Match(_with_trained(claim, other), other, _Hint.NONE)
-            if other.tensors and match.is_near():
-                yield match
+            pairing = _Pairing(_with_trained(claim, other), other, _Hint.NONE)
+            if other.tensors and pairing.is_near():
+                yield pairing

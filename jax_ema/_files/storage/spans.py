@@ -88,7 +88,7 @@ class Span:
 
     def open(self) -> BinaryIO:
         return io.BufferedReader(
-            _Window(self, None if self.remote else self._whole_file()),
+            _SpanFile(self, None if self.remote else self._whole_file()),
             2**12 if self.remote else 2**13,
         )
 
@@ -129,7 +129,7 @@ def read_whole(path: Path, limit: int, what: str) -> bytes:
     return file.read(0, file.size).tobytes()
 
 
-class _Window(io.RawIOBase):
+class _SpanFile(io.RawIOBase):
     """A span as a file of its own."""
 
     def __init__(self, span: Span, file: io.FileIO | io.BytesIO | None) -> None:

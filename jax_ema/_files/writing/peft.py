@@ -8,10 +8,10 @@ from jax_ema._base.weights.tensors import Tensors
 from jax_ema._base.weights.weights import Weights
 from jax_ema._files.formats import file_plans
 from jax_ema._files.writing import adapter_configs
-from jax_ema._files.writing.pretrained import Folder, Job, lay_out_weights, require_one
+from jax_ema._files.writing.pretrained import Folder, FolderJob, lay_out_weights, require_one
 
 
-def lay_out(job: Job) -> Folder:
+def lay_out(job: FolderJob) -> Folder:
     weights = require_one(job.copies)
     adapter = adapters.parse(weights.tensors, weights.adapter)
     if any(map(base_names.is_kohyas, adapter.layers)):

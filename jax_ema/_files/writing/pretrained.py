@@ -17,7 +17,7 @@ from jax_ema._files.writing import base_files, bases, metadata, model_config, wo
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class FolderJob:
     """`copies` has one set of weights or, for a pipeline, one for each component."""
 
     folder: Path
@@ -34,7 +34,7 @@ class Folder(NamedTuple):
     from_base: list[str]
 
 
-def lay_out(job: Job) -> Folder:
+def lay_out(job: FolderJob) -> Folder:
     if job.base is None:
         return Folder(_lay_out_alone(job), [])
     home = bases.find_folder(job.base)
@@ -54,7 +54,7 @@ def lay_out(job: Job) -> Folder:
     return Folder(_copy_rest(home, job.folder) | model, bases.list_borrowed(merged))
 
 
-def _lay_out_alone(job: Job) -> Files:
+def _lay_out_alone(job: FolderJob) -> Files:
     weights = require_one(job.copies)
     if adapters.is_adapter(weights):
         raise CheckpointError(
@@ -71,7 +71,7 @@ def _lay_out_alone(job: Job) -> Files:
     return companions | _lay_out_model(job, job.folder, weights, model_config.read(homes[0]), {})
 
 
-def _lay_out_pipeline(job: Job, home: Path) -> Folder:
+def _lay_out_pipeline(job: FolderJob, home: Path) -> Folder:
     originals = bases.open_components(home)
     changed = _put_over_components(job.copies, originals)
     borrowed = [f"{key}.{name}" for key in changed for name in bases.list_borrowed(changed[key])]
@@ -132,7 +132,11 @@ def require_one(copies: Sequence[Weights]) -> Weights:
 
 
 def _lay_out_model(
-    job: Job, folder: Path, weights: Weights, config: dict[str, Any], base: Mapping[str, Tensor]
+    job: FolderJob,
+    folder: Path,
+    weights: Weights,
+    config: dict[str, Any],
+    base: Mapping[str, Tensor],
 ) -> Files:
     if job.dtype is not None:
         weights = weights.astype(job.dtype)

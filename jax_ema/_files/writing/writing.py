@@ -90,7 +90,7 @@ def write(
         if trained is not None:
             raise ArgumentError(f"The {layout} layout holds one set of weights. Omit online=.")
         copies = [_add_facts(_prepare(one), count, settings, None) for one in copies]
-        job = pretrained.Job(path, copies, base, dtype, shard_bytes)
+        job = pretrained.FolderJob(path, copies, base, dtype, shard_bytes)
         borrowed = _write_folder(job, layout, overwrite)
         return None if base is None else borrowed
 
@@ -150,7 +150,7 @@ def _write_orbax(path: Path, weights: Weights, overwrite: bool) -> None:
     saving.save(path, tree, overwrite=overwrite, metadata=stored | metadata.for_notes(weights))
 
 
-def _write_folder(job: pretrained.Job, layout: str, overwrite: bool) -> list[str]:
+def _write_folder(job: pretrained.FolderJob, layout: str, overwrite: bool) -> list[str]:
     """Returns the names of the weights that came from the base."""
     if job.folder.suffix.lower() in SUFFIXES or job.folder.is_file():
         raise ArgumentError(f"The {layout} layout is a folder, and {job.folder} names a file.")

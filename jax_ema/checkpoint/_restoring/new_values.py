@@ -10,7 +10,7 @@ from jax_ema._trees import paths, placement
 from jax_ema._trees.paths import Path
 from jax_ema.checkpoint._filling import resizing
 from jax_ema.checkpoint._restoring.changes import Leaves
-from jax_ema.checkpoint._restoring.planning import Match, Plan
+from jax_ema.checkpoint._restoring.planning import RestorePlan, Sides
 from jax_ema.checkpoint._restoring.stored import Stored
 
 Copies = Mapping[Path, Path]
@@ -18,26 +18,26 @@ Copies = Mapping[Path, Path]
 _START_FIELDS = frozenset({"z", "x0", "params0", "init_params", "init_particles", "cache"})
 
 
-def list_copies(like: Any, plan: Plan) -> dict[Path, Path]:
+def list_copies(like: Any, plan: RestorePlan) -> dict[Path, Path]:
     """The leaves that take their weight's new value in place of `like`'s, each with that weight.
 
     Raises if any other leaf needs a value that `like` lacks.
     """
-    match = plan.match
-    needed = plan.own | {p for p in plan.resized if resizing.grows(match.held[p], match.wanted[p])}
+    sides = plan.sides
+    needed = plan.own | {p for p in plan.resized if resizing.grows(sides.held[p], sides.wanted[p])}
     placeholders = _list_placeholders(like) if needed else set()
-    copies = {p: match.owners.weights[p][0] for p in needed if _is_copy(match, p, placeholders)}
+    copies = {p: sides.owners.weights[p][0] for p in needed if _is_copy(sides, p, placeholders)}
     rest = (path for path in needed - copies.keys() if not _is_residual(plan, path))
-    resizing.require_values({paths.show(path): match.wanted[path] for path in rest})
+    resizing.require_values({paths.show(path): sides.wanted[path] for path in rest})
     return copies
 
 
-def _is_copy(match: Match, path: Path, placeholders: set[Path]) -> bool:
-    if len(match.owners.weights.get(path, ())) != 1:
+def _is_copy(sides: Sides, path: Path, placeholders: set[Path]) -> bool:
+    if len(sides.owners.weights.get(path, ())) != 1:
         return False
-    tree = match.owners.trees[path]
+    tree = sides.owners.trees[path]
     if states.AVERAGES in tree:
-        return tree in placeholders or placement.is_abstract(match.wanted[path])
+        return tree in placeholders or placement.is_abstract(sides.wanted[path])
     return not _START_FIELDS.isdisjoint(tree[-1:])
 
 
@@ -51,23 +51,23 @@ def _list_placeholders(like: Any) -> set[Path]:
     }
 
 
-def _is_residual(plan: Plan, path: Path) -> bool:
-    at = paths.ancestor(path, plan.match.links)
+def _is_residual(plan: RestorePlan, path: Path) -> bool:
+    at = paths.ancestor(path, plan.sides.links)
     return at is not None and path[len(at)] == states.RESIDUALS
 
 
-def keep(plan: Plan, targets: Leaves, copies: Copies) -> Leaves:
+def keep(plan: RestorePlan, targets: Leaves, copies: Copies) -> Leaves:
     """The leaves that keep `like`'s values, in buffers of their own."""
     kept = plan.own - copies.keys()
     return {path: placement.place_like(_get_own(plan, path), targets[path]) for path in kept}
 
 
-def _get_own(plan: Plan, path: Path) -> Any:
-    leaf = plan.match.wanted[path]
+def _get_own(plan: RestorePlan, path: Path) -> Any:
+    leaf = plan.sides.wanted[path]
     return np.zeros(leaf.shape, leaf.dtype) if placement.is_abstract(leaf) else leaf
 
 
-def resize(stored: Stored, plan: Plan, targets: Leaves, copies: Copies) -> Leaves:
+def resize(stored: Stored, plan: RestorePlan, targets: Leaves, copies: Copies) -> Leaves:
     """The resized leaves."""
     tensors = stored.open_arrays({plan.read[path] for path in plan.resized}) if plan.resized else {}
 

@@ -49,13 +49,13 @@ def find(leaves: Leaves, optimizers: Collection[Path], like: Any) -> Owners:
     """The leaves are those of `like`, or of a checkpoint whose paths have been matched to it."""
     outer = {path: x for path, x in leaves.items() if paths.ancestor(path, optimizers) is None}
     holders = _list_above(optimizers)
-    search = _Search(outer, holders)
+    search = _NetworkSearch(outer, holders)
     # An average whose weights are not in the run stands in for them.
     orphans = {at: own for at, own in _list_averages(leaves).items() if not search.rank(at, own)}
     outer |= {(*at, *name): leaf for at, own in orphans.items() for name, leaf in own.items()}
 
     inner = paths.without(leaves, outer)
-    followers, roots = _find_followers(inner, optimizers, _Search(outer, holders))
+    followers, roots = _find_followers(inner, optimizers, _NetworkSearch(outer, holders))
     roots |= _list_nnx_models(like).difference(holders, optimizers)
     holders |= _list_above(roots - orphans.keys())
     labels = {path: ".".join(path) for path in leaves} | paths.labels(like)
@@ -70,7 +70,7 @@ def _list_above(leaves: Collection[Path]) -> set[Path]:
 
 
 def _find_followers(
-    inner: Leaves, optimizers: Collection[Path], search: "_Search"
+    inner: Leaves, optimizers: Collection[Path], search: "_NetworkSearch"
 ) -> tuple[Owners, set[Path]]:
     """The leaves of moments and averages, and the paths of the networks that they follow."""
     found, roots = Owners({}, {}, {}), set[Path]()
@@ -113,7 +113,7 @@ def _spell(path: Path, full: str, roots: Collection[Path], holders: Collection[P
     return spelling
 
 
-class _Search:
+class _NetworkSearch:
     """Finds the networks that have a tree's names. `holders` are the paths above an optimizer."""
 
     def __init__(self, outer: Leaves, holders: Collection[Path]) -> None:

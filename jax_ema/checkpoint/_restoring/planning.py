@@ -19,7 +19,7 @@ from jax_ema.checkpoint._restoring.sources import Sources
 from jax_ema.checkpoint._restoring.stored import Stored
 
 
-class Match:
+class Sides:
     """The leaves of `like` and of a checkpoint, under the same paths as far as they are the same.
 
     Attributes:
@@ -94,11 +94,11 @@ def _list_held(stored: Stored) -> Leaves:
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class RestorePlan:
     """What a restore does with each leaf.
 
     Attributes:
-        match: The two sides.
+        sides: The leaves of `like` and of the checkpoint.
         read: The stored leaves that are kept, whole or in part.
         resized: Those of them that keep only what overlaps with `like`'s shape.
         own: The leaves that keep `like`'s values.
@@ -106,7 +106,7 @@ class Plan:
         started: Those of them that start anew.
     """
 
-    match: Match
+    sides: Sides
     read: Sources
     resized: set[Path]
     own: set[Path]
@@ -116,13 +116,13 @@ class Plan:
     @functools.cached_property
     def needed(self) -> Leaves:
         """The leaves of `like` that the checkpoint must have."""
-        others = self.own | self.started.keys() | self.match.copies.keys()
-        return paths.without(self.match.wanted, others)
+        others = self.own | self.started.keys() | self.sides.copies.keys()
+        return paths.without(self.sides.wanted, others)
 
     @functools.cached_property
     def problems(self) -> str:
         """Lists what does not fit; empty if all does."""
-        held = {path: self.match.held[path] for path in self.read}
+        held = {path: self.sides.held[path] for path in self.read}
         wanted = {path: placement.describe_stored(leaf) for path, leaf in self.needed.items()}
         narrowed = (
             f"{paths.show(path)}: {describe(held[path])} in the checkpoint, {describe(x)} in like"
@@ -135,29 +135,29 @@ class Plan:
         )
 
 
-def make(match: Match, changes: Changes) -> Plan:
-    dropped = match.select("fresh", changes.fresh)
+def make(sides: Sides, changes: Changes) -> RestorePlan:
+    dropped = sides.select("fresh", changes.fresh)
     if dropped:
-        dropped |= _list_idle_counters(match, dropped)
+        dropped |= _list_idle_counters(sides, dropped)
     if not changes.optimizer:
-        dropped |= chain_positions.list_moments(match.wanted.keys(), match.optimizers)
-        dropped |= list_stored_moments(match)
-    read = paths.without(match.sources, dropped)
-    resized = set(filter(match.can_resize, match.select("resized", changes.resized) - dropped))
-    absent = (path for path in match.wanted if path not in read and path not in dropped)
-    links = {path: paths.ancestor(path, match.links) for path in absent}
+        dropped |= chain_positions.list_moments(sides.wanted.keys(), sides.optimizers)
+        dropped |= list_stored_moments(sides)
+    read = paths.without(sides.sources, dropped)
+    resized = set(filter(sides.can_resize, sides.select("resized", changes.resized) - dropped))
+    absent = (path for path in sides.wanted if path not in read and path not in dropped)
+    links = {path: paths.ancestor(path, sides.links) for path in absent}
     lacking = {path: at for path, at in links.items() if at is not None}
     started = lacking if changes.starts_averages else {}
-    return Plan(match, read, resized, dropped & match.wanted.keys(), lacking, started)
+    return RestorePlan(sides, read, resized, dropped & sides.wanted.keys(), lacking, started)
 
 
-def _list_idle_counters(match: Match, fresh: set[Path]) -> set[Path]:
+def _list_idle_counters(sides: Sides, fresh: set[Path]) -> set[Path]:
     """What only one side has of a state whose weights are all fresh, as for a new group of them."""
     found = set()
-    for side in (match.wanted, match.held):
-        is_all_fresh = _judge_holders(match, side, fresh)
-        unmatched = chain_positions.list_moments(side.keys(), match.optimizers) & match.misfits
-        for counter in unmatched - match.owners.trees.keys():
+    for side in (sides.wanted, sides.held):
+        is_all_fresh = _judge_holders(sides, side, fresh)
+        unmatched = chain_positions.list_moments(side.keys(), sides.optimizers) & sides.misfits
+        for counter in unmatched - sides.owners.trees.keys():
             holders = (counter[:n] for n in range(len(counter), 0, -1))
             nearest = next(filter(is_all_fresh.__contains__, holders), ())
             if is_all_fresh.get(nearest):
@@ -165,22 +165,22 @@ def _list_idle_counters(match: Match, fresh: set[Path]) -> set[Path]:
     return found
 
 
-def _judge_holders(match: Match, side: Leaves, fresh: set[Path]) -> dict[Path, bool]:
+def _judge_holders(sides: Sides, side: Leaves, fresh: set[Path]) -> dict[Path, bool]:
     """For each path above a moment, whether all the moments below it are fresh."""
     is_all_fresh: dict[Path, bool] = {}
-    for path in side.keys() & match.owners.trees.keys():
+    for path in side.keys() & sides.owners.trees.keys():
         if states.AVERAGES in path:
             continue
-        for depth in range(len(match.owners.trees[path])):
+        for depth in range(len(sides.owners.trees[path])):
             holder = path[:depth]
             is_all_fresh[holder] = is_all_fresh.get(holder, True) and path in fresh
     return is_all_fresh
 
 
-def list_stored_moments(match: Match) -> set[Path]:
+def list_stored_moments(sides: Sides) -> set[Path]:
     """By their paths in the checkpoint, where each link is still whole."""
-    moments = chain_positions.list_moments(list(match.sources.values()), match.optimizers)
-    return {path for path, stored_at in match.sources.items() if stored_at in moments}
+    moments = chain_positions.list_moments(list(sides.sources.values()), sides.optimizers)
+    return {path for path, stored_at in sides.sources.items() if stored_at in moments}
 
 
 def _holds(like: Any, stored: Any) -> bool:

@@ -33,25 +33,25 @@ def _restore(stored: Stored, like: Any, changes: Changes) -> Any:
     # An Equinox model has its activation functions for leaves. They stay as they are.
     leaves = {path: leaf for path, leaf in paths.named(like).items() if not callable(leaf)}
     wanted = {path: placement.read_ref(leaf) for path, leaf in leaves.items()}
-    match = planning.Match(stored, like, wanted, changes)
-    plan = planning.make(match, changes)
+    sides = planning.Sides(stored, like, wanted, changes)
+    plan = planning.make(sides, changes)
     refusals.check(stored, like, plan, changes)
-    copies = paths.without(match.copies, plan.own)
+    copies = paths.without(sides.copies, plan.own)
     copies |= new_values.list_copies(like, plan)
     if changes.init_ema_from is not None:
         restored = plan.needed.keys() | plan.own
         copies |= _list_starts(stored, plan.started, restored, paths.parse(changes.init_ema_from))
         _warn_of_other_average(stored, plan.started, changes)
 
-    wanted = targets.complete(wanted, like, match.links)
-    values = _adopt(changes.adoption, wanted, match.links) if changes.adoption else {}
+    wanted = targets.complete(wanted, like, sides.links)
+    values = _adopt(changes.adoption, wanted, sides.links) if changes.adoption else {}
     values |= new_values.resize(stored, plan, wanted, copies)
     values |= _read(stored, paths.without(plan.read, plan.resized), wanted)
     values |= new_values.keep(plan, wanted, copies)
     for path, of in paths.without(copies, values).items():
         values[path] = placement.place_weight(values[of], wanted[path])
     values |= _start_new(paths.without(plan.started, values), wanted, values)
-    for at in match.links:
+    for at in sides.links:
         _compare_settings(stored, at, wanted, values)
     return paths.replace(like, {p: placement.keep_ref(v, leaves[p]) for p, v in values.items()})
 

@@ -20,7 +20,7 @@ from jax_ema.pytorch._compare import (
 )
 from jax_ema.pytorch._compare.activation_matching import Catalogue, Match
 from jax_ema.pytorch._compare.comparison import Comparison
-from jax_ema.pytorch._compare.diagnosis import Evidence
+from jax_ema.pytorch._compare.diagnosis import Observations
 from jax_ema.pytorch._compare.port_tracing import Trace
 from jax_ema.pytorch._compare.torch_recording import Event, Recorder
 
@@ -82,7 +82,9 @@ def compare_with(
         verdict = dataclasses.replace(verdict, first=None if verdict.ok else "")
     else:
         found = runs.events, runs.catalogue, _match_events(runs)
-        verdict = diagnosis.locate(verdict, Evidence(model, weights or {}, inputs, trace, *found))
+        verdict = diagnosis.locate(
+            verdict, Observations(model, weights or {}, inputs, trace, *found)
+        )
     cause = verdict.ok and proof.explain_lack(runs.expected, pairs, inputs, limit, tolerance)
     return dataclasses.replace(verdict, ok=False, cause=cause, _is_open=True) if cause else verdict
 
@@ -127,7 +129,7 @@ def _run_both(model: Any, weights: Mapping[str, Any] | None, inputs: Any, trace:
 
 
 def _find_worst(
-    pairs: list[outputs.Pair], runs: _Runs, tolerance: float | None
+    pairs: list[outputs.OutputPair], runs: _Runs, tolerance: float | None
 ) -> tuple[float, float]:
     """The error and the limit of the output that comes off worst."""
     judged = []
@@ -163,7 +165,7 @@ def _allow(noise: float, precision: float) -> float:
 
 
 def _describe_outputs(
-    expected: outputs.Outputs, actual: Any, pairs: list[outputs.Pair]
+    expected: outputs.Outputs, actual: Any, pairs: list[outputs.OutputPair]
 ) -> list[str]:
     if not pairs or any(math.isinf(pair.error) for pair in pairs):
         return [_describe_side("PyTorch's", expected), _describe_side("The port's", actual)]

@@ -23,7 +23,7 @@ _TRIALS = 80  # Each runs the PyTorch model as far as the fault.
 
 
 @dataclasses.dataclass(frozen=True)
-class Evidence:
+class Observations:
     """`matches` has the port's nearest value for each of the `events`."""
 
     model: Any
@@ -57,12 +57,12 @@ class Evidence:
         return max((self.matches[n].at for n in self.list_agreeing(number)), default=-1)
 
 
-def locate(verdict: Comparison, evidence: Evidence) -> Comparison:
+def locate(verdict: Comparison, observed: Observations) -> Comparison:
     """The verdict, with the first module where the two part and the likely cause."""
-    result = _locate_first(verdict, evidence)
+    result = _locate_first(verdict, observed)
     if result.ok:
         return result
-    others = layer_settings.list_differences(evidence.program, evidence.events)
+    others = layer_settings.list_differences(observed.program, observed.events)
     notes = [note for note in others if note.text != result.cause or len(note.modules) > 1]
     lines = [note.show() for note in notes]
     return dataclasses.replace(
@@ -72,99 +72,103 @@ def locate(verdict: Comparison, evidence: Evidence) -> Comparison:
     )
 
 
-def _locate_first(verdict: Comparison, evidence: Evidence) -> Comparison:
+def _locate_first(verdict: Comparison, observed: Observations) -> Comparison:
     first = (
-        None if verdict.ok else activation_matching.find_first(evidence.events, evidence.matches)
+        None if verdict.ok else activation_matching.find_first(observed.events, observed.matches)
     )
-    if proof := _prove_setting(evidence, first, verdict.ok):
-        return _report(verdict, evidence, *proof)
+    if proof := _prove_setting(observed, first, verdict.ok):
+        return _report(verdict, observed, *proof)
     if first is not None:
-        return _report(verdict, evidence, first, _explain(evidence, first))
+        return _report(verdict, observed, first, _explain(observed, first))
     if verdict.ok:
         return verdict
     text = "Every layer agrees, so the outputs differ in order, shape or a last step."
-    last = next((event.module for event in reversed(evidence.events) if event.module), "")
-    line = _find_line(evidence.program, [len(evidence.program.operations) - 1])
+    last = next((event.module for event in reversed(observed.events) if event.module), "")
+    line = _find_line(observed.program, [len(observed.program.operations) - 1])
     return dataclasses.replace(verdict, first=last, cause=text, line=line)
 
 
-def _prove_setting(evidence: Evidence, first: int | None, is_ok: bool) -> tuple[int, Cause] | None:
+def _prove_setting(
+    observed: Observations, first: int | None, is_ok: bool
+) -> tuple[int, Cause] | None:
     """The earliest event, up to `first`, whose layer provably has another setting in the port."""
-    for number, event in enumerate(evidence.events[: None if first is None else first + 1]):
+    for number, event in enumerate(observed.events[: None if first is None else first + 1]):
         if not event.settings:
             continue
-        start, match = evidence.find_start(number), evidence.matches[number]
+        start, match = observed.find_start(number), observed.matches[number]
         if not is_ok and match.at <= start:  # A new batch norm changes nothing.
-            cause = layer_settings.find_batch_statistics(evidence.program, event, start)
+            cause = layer_settings.find_batch_statistics(observed.program, event, start)
         else:
-            cause = layer_settings.prove(evidence.program, event, match, start)
+            cause = layer_settings.prove(observed.program, event, match, start)
         if cause:
             return number, cause
     return None
 
 
-def _report(verdict: Comparison, evidence: Evidence, first: int, cause: Cause | None) -> Comparison:
-    event = evidence.events[first]
+def _report(
+    verdict: Comparison, observed: Observations, first: int, cause: Cause | None
+) -> Comparison:
+    event = observed.events[first]
     if cause and cause.at is not None:
         suspects: Iterable[int] = [cause.at]
     else:
-        suspects = _list_suspects(evidence, first, evidence.find_start(first))
+        suspects = _list_suspects(observed, first, observed.find_start(first))
     return dataclasses.replace(
         verdict,
         ok=False,
         first=(cause and cause.module) or event.module or event.reader or "",
-        line=_find_line(evidence.program, suspects),
+        line=_find_line(observed.program, suspects),
         cause=cause.text if cause else None,
-        _rows=tuple(_tabulate(evidence, first, cause.reordered if cause else None)),
+        _rows=tuple(_tabulate(observed, first, cause.reordered if cause else None)),
         _is_proved=cause is not None and not cause.is_about_weights,
     )
 
 
-def _explain(evidence: Evidence, first: int) -> Cause | None:
-    event = evidence.events[first]
-    before = [evidence.events[n] for n in evidence.list_agreeing(first)]
-    if cause := layer_settings.suspect(evidence.program, event, evidence.find_start(first), before):
+def _explain(observed: Observations, first: int) -> Cause | None:
+    event = observed.events[first]
+    before = [observed.events[n] for n in observed.list_agreeing(first)]
+    if cause := layer_settings.suspect(observed.program, event, observed.find_start(first), before):
         return cause
-    if evidence.weights:  # Trials change the model's own weights, and here others stand in.
+    if observed.weights:  # Trials change the model's own weights, and here others stand in.
         return None
-    found = usual_mistakes.list_trials(evidence.model, event.module, evidence.events[: first + 8])
+    found = usual_mistakes.list_trials(observed.model, event.module, observed.events[: first + 8])
     trials = itertools.islice(found, _TRIALS)
-    return _find_reordered_input(evidence, first) or next(
+    return _find_reordered_input(observed, first) or next(
         (
             Cause(text, is_about_weights=all(name.endswith(("weight", "bias")) for name in weights))
             for text, weights in trials
-            if evidence.agrees_under(weights, first)
+            if observed.agrees_under(weights, first)
         ),
         None,
     )
 
 
-def _find_reordered_input(evidence: Evidence, first: int) -> Cause | None:
+def _find_reordered_input(observed: Observations, first: int) -> Cause | None:
     """It is the cause if PyTorch agrees once its layer takes the inputs in the port's order."""
-    event = evidence.events[first]
-    layer, source = evidence.model.get_submodule(event.module), event.source
+    event = observed.events[first]
+    layer, source = observed.model.get_submodule(event.module), event.source
     weight: Any = dict(layer.named_parameters(recurse=False)).get("weight")
-    if source is None or weight is None or not evidence.matches[source].agrees:
+    if source is None or weight is None or not observed.matches[source].agrees:
         return None
     recorder = Recorder(only=source)
-    torch_watching.watch(evidence.model, evidence.inputs, recorder)
+    torch_watching.watch(observed.model, observed.inputs, recorder)
     axis, own_axis = (1 if weight.ndim > 2 else -1), int(type(layer).__name__ != "Conv1D")
     if weight.ndim < 2 or recorder.value.shape[axis] != weight.shape[own_axis]:
         return None
-    limit, name = evidence.matches[source].tolerance, f"{event.module}.weight".lstrip(".")
-    for order in input_order.list_orders(recorder.value, axis, evidence.trace, limit):
+    limit, name = observed.matches[source].tolerance, f"{event.module}.weight".lstrip(".")
+    for order in input_order.list_orders(recorder.value, axis, observed.trace, limit):
         moved = weight.movedim(own_axis, 0)[order].movedim(0, own_axis)
-        if evidence.agrees_under({name: moved}, first):
+        if observed.agrees_under({name: moved}, first):
             text = input_order.describe(order, event.module or "the model")
-            return Cause(text, evidence.matches[source].at, is_about_weights=True, reordered=source)
+            return Cause(text, observed.matches[source].at, is_about_weights=True, reordered=source)
     return None
 
 
-def _list_suspects(evidence: Evidence, first: int, start: int) -> Iterable[int]:
+def _list_suspects(observed: Observations, first: int, start: int) -> Iterable[int]:
     """The operation that comes near or, failing that, those that take the last right value."""
-    if evidence.matches[first].is_near:
-        return [evidence.matches[first].at]
-    program = evidence.program
+    if observed.matches[first].is_near:
+        return [observed.matches[first].at]
+    program = observed.program
     while True:
         made = program.arguments if start < 0 else program.operations[start].outputs
         users = sorted(at for value in made for at in program.users[value])
@@ -178,9 +182,9 @@ def _find_line(program: Program, places: Iterable[int]) -> str | None:
     return next(filter(None, lines), None)
 
 
-def _tabulate(evidence: Evidence, first: int, reordered: int | None) -> Iterator[Row]:
-    for number in range(max(first - 4, 0), min(first + 3, len(evidence.events))):
-        event, match = evidence.events[number], evidence.matches[number]
+def _tabulate(observed: Observations, first: int, reordered: int | None) -> Iterator[Row]:
+    for number in range(max(first - 4, 0), min(first + 3, len(observed.events))):
+        event, match = observed.events[number], observed.matches[number]
         label = f"input of {event.reader}" if event.reader else event.module or "(model)"
         verdict = "agrees" if match.agrees else "differs" if number > first else "not formed"
         special = {first: "<- parts here", reordered: "in another order"}

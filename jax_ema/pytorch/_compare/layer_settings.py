@@ -41,7 +41,7 @@ class Cause:
 
 
 @dataclasses.dataclass(frozen=True)
-class Difference:
+class LackingSetting:
     """One setting that some of PyTorch's modules have, and the port lacks."""
 
     text: str
@@ -173,7 +173,7 @@ def _check(program: Program, event: Event, places: Sequence[int]) -> Cause | Non
     return None
 
 
-def list_differences(program: Program, events: list[Event]) -> list[Difference]:
+def list_differences(program: Program, events: list[Event]) -> list[LackingSetting]:
     """All the settings that differ, also beyond the place where the values part.
 
     There, nothing pairs the layers. So a setting counts only if PyTorch has it more often than the
@@ -183,7 +183,7 @@ def list_differences(program: Program, events: list[Event]) -> list[Difference]:
     for key in _SETTINGS:
         for module, text in _pair_surplus(program, events, key):
             found[text].append(module)
-    return [Difference(text, modules) for text, modules in found.items()]
+    return [LackingSetting(text, modules) for text, modules in found.items()]
 
 
 def _pair_surplus(program: Program, events: list[Event], key: str) -> Iterator[tuple[str, str]]:

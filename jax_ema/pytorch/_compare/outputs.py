@@ -12,7 +12,7 @@ Outputs = list[tuple[str, np.ndarray]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Pair:
+class OutputPair:
     """`position` is among PyTorch's outputs."""
 
     position: int
@@ -27,7 +27,7 @@ def measure(expected: np.ndarray, actual: np.ndarray) -> float | None:
     return min((fingerprints.measure_error(form, actual) for form in fitting), default=None)
 
 
-def pair(expected: Outputs, actual: Outputs) -> list[Pair]:
+def pair(expected: Outputs, actual: Outputs) -> list[OutputPair]:
     """By key, or by position if both have as many. Otherwise each takes its nearest, in order.
 
     One side may return more than the other, such as a cache or a pooled output. But a main output
@@ -35,12 +35,12 @@ def pair(expected: Outputs, actual: Outputs) -> list[Pair]:
     """
     found = _pair_fitting(expected, actual)
     rivals = _list_rivals_for_main(expected, actual, found)
-    forced = [Pair(at, _measure_flat(expected[at][1], actual[n][1])) for at, n in rivals]
+    forced = [OutputPair(at, _measure_flat(expected[at][1], actual[n][1])) for at, n in rivals]
     return [*found.values(), *sorted(forced, key=lambda one: one.error)[:1]]
 
 
 def _list_rivals_for_main(
-    expected: Outputs, actual: Outputs, found: dict[int, Pair]
+    expected: Outputs, actual: Outputs, found: dict[int, OutputPair]
 ) -> list[tuple[int, int]]:
     """PyTorch's position and the port's, for each way to pair a main output that is left over."""
     taken = {one.position for one in found.values()}
@@ -53,7 +53,7 @@ def _list_rivals_for_main(
     return []
 
 
-def _pair_fitting(expected: Outputs, actual: Outputs) -> dict[int, Pair]:
+def _pair_fitting(expected: Outputs, actual: Outputs) -> dict[int, OutputPair]:
     """The pairs, by the port's position."""
     keys, found, start = [key for key, _ in expected], {}, 0
     for number, (key, array) in enumerate(actual):
@@ -73,9 +73,9 @@ def _is_position(key: str) -> bool:
     return key.replace(".", "0").isdecimal()
 
 
-def _pair_with(expected: Outputs, position: int, array: np.ndarray) -> Pair:
+def _pair_with(expected: Outputs, position: int, array: np.ndarray) -> OutputPair:
     """Two outputs that belong together but differ in shape differ infinitely."""
-    return _find_nearest(expected, [position], array) or Pair(position, math.inf)
+    return _find_nearest(expected, [position], array) or OutputPair(position, math.inf)
 
 
 def find_main(side: Outputs) -> int:
@@ -95,7 +95,9 @@ def _measure_flat(expected: np.ndarray, actual: np.ndarray) -> float:
     return math.inf if error is None else error
 
 
-def _find_nearest(expected: Outputs, positions: Iterable[int], array: np.ndarray) -> Pair | None:
+def _find_nearest(
+    expected: Outputs, positions: Iterable[int], array: np.ndarray
+) -> OutputPair | None:
     errors = {at: measure(expected[at][1], np.asarray(array)) for at in positions}
-    fitting = [Pair(at, error) for at, error in errors.items() if error is not None]
+    fitting = [OutputPair(at, error) for at, error in errors.items() if error is not None]
     return min(fitting, key=lambda pair: pair.error, default=None)

@@ -16,7 +16,7 @@ _CONSTANT = (
 
 def explain_lack(
     expected: outputs.Outputs,
-    pairs: list[outputs.Pair],
+    pairs: list[outputs.OutputPair],
     inputs: Sequence[Any],
     limit: float,
     tolerance: float | None,

@@ -124,7 +124,7 @@ def _require_equal(source: Tensors, a: str, b: str) -> None:
 
 def to_state_dict(plan: Plan) -> Tensors:
     """The state dict, step by step. The names of a tied weight get the same tensor."""
-    export = _Export(plan)
+    export = _Exporter(plan)
     export.require_zeros()
     found: Tensors = {}
     firsts: dict[object, Tensor] = {}
@@ -141,7 +141,7 @@ def to_state_dict(plan: Plan) -> Tensors:
     return found
 
 
-class _Piece(NamedTuple):
+class _ExportPiece(NamedTuple):
     """A slot, with the numbers of its step, its block and its position in that block."""
 
     slot: Slot
@@ -150,17 +150,17 @@ class _Piece(NamedTuple):
     position: int
 
 
-class _Export:
+class _Exporter:
     """Works out each PyTorch tensor from its `pieces`."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self.pieces: dict[str, list[_Piece]] = collections.defaultdict(list)
+        self.pieces: dict[str, list[_ExportPiece]] = collections.defaultdict(list)
         for number, step in enumerate(plan.steps):
             _require_direction(step.unit, "to_torch")
             for block, slots in enumerate(step.blocks):
                 for position, slot in enumerate(slots):
-                    self.pieces[slot.name].append(_Piece(slot, number, block, position))
+                    self.pieces[slot.name].append(_ExportPiece(slot, number, block, position))
 
         @functools.lru_cache(1)  # A stack serves one name for each of its blocks.
         def fetch_leaves(number: int) -> list[np.ndarray]:
@@ -177,7 +177,7 @@ class _Export:
         whole = reorder(whole, self._plan.orders.get(name, ()), back=True)
         return whole.reshape(self._plan.shapes.get(name, whole.shape))
 
-    def _convert(self, piece: _Piece) -> np.ndarray:
+    def _convert(self, piece: _ExportPiece) -> np.ndarray:
         unit, arrays = self._plan.steps[piece.step].unit, self._fetch_leaves(piece.step)
         if unit.axis is not None:
             arrays = [array.take(piece.block, unit.axis) for array in arrays]

@@ -40,7 +40,7 @@ from jax_ema.pytorch._runs.file_editing import PASS_LIKE, Replacement
 from jax_ema.pytorch._runs.moments import Crossing
 from jax_ema.pytorch._runs.run_files import RunFiles
 from jax_ema.pytorch._runs.torch_counters import Numbers, SchedulerAdvance
-from jax_ema.pytorch._runs.torch_run import Parameter, Run
+from jax_ema.pytorch._runs.torch_run import Parameter, TorchRun
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +130,7 @@ def export_run(
     ckpt = like if isinstance(like, Checkpoint) else read(like)
     ours, names = _JaxRun.of(model, optimizer, tx, step), torch_run.flatten_names(param_names)
     ckpt = ckpt._without_siblings()
-    run = Run.of(
+    run = TorchRun.of(
         ckpt._with_idle() if states.find(ours.state) else ckpt, name, model, rules, is_export=True
     )
     given = dict(zip(map(parse, counters or {}), (counters or {}).values(), strict=True))
@@ -155,7 +155,7 @@ def _require_moved_on(stuck: Mapping[str, str], kept: list[str]) -> None:
 
 
 def _edit_file(
-    run: Run,
+    run: TorchRun,
     ours: _JaxRun,
     optimizer_at: str | Sequence[str] | None,
     param_names: list[str] | None,
@@ -192,7 +192,7 @@ def _edit_file(
     return _Edit(files, carried, stuck)
 
 
-def _list_files(run: Run) -> list[Index]:
+def _list_files(run: TorchRun) -> list[Index]:
     """The checkpoint, and the file beside it that has its average, as NeMo saves."""
     twin = run.average.copies.average.index.whole if run.average else run.index.whole
     if twin is run.index.whole:
@@ -207,7 +207,7 @@ def _list_files(run: Run) -> list[Index]:
     return [run.index, twin]
 
 
-def _open_files(run: Run) -> RunFiles:
+def _open_files(run: TorchRun) -> RunFiles:
     contents = run.index.whole.contents
     is_whole = contents.format in ("torch.save", "pickle", dcp.FORMAT)
     if not (is_whole or contents.members) or run.ckpt._decision.index.base:
@@ -218,7 +218,7 @@ def _open_files(run: Run) -> RunFiles:
     return files
 
 
-def _refuse_files(run: Run) -> CheckpointError:
+def _refuse_files(run: TorchRun) -> CheckpointError:
     return CheckpointError(
         "export_run needs one whole file from torch.save as like=, NeMo's pair of them, or a "
         f"folder of such files and safetensors, and {run.index.whole.path} is not that. Save the "
@@ -226,7 +226,7 @@ def _refuse_files(run: Run) -> CheckpointError:
     )
 
 
-def _choose_optimizers(run: Run, wanted: str | Sequence[str] | None) -> list[Optimizer]:
+def _choose_optimizers(run: TorchRun, wanted: str | Sequence[str] | None) -> list[Optimizer]:
     remedy = "Pass optimizer_at= its location." if optimizer_states.locate(run.index) else PASS_LIKE
     found = optimizer_states.choose(
         run.index, wanted or run.bookkeeping.optimizer, run.weights, remedy
@@ -249,7 +249,7 @@ def _count_steps(state: Any, holder: Any) -> int:
 
 
 def _advance_counters(
-    run: Run,
+    run: TorchRun,
     found: list[Optimizer],
     crossings: list[Crossing],
     probe: tx_probe.Probe,
@@ -274,12 +274,12 @@ def _advance_counters(
     return numbers, advance.stuck
 
 
-def _pair_trained(run: Run) -> tuple[Tensors, Tensors]:
+def _pair_trained(run: TorchRun) -> tuple[Tensors, Tensors]:
     """The trained weights as the file has them, and as JAX has them now."""
     return dict(run.stored.tensors), _name_tensors(run, run.carry_back(run.model.values()))
 
 
-def _export_weights(run: Run) -> Iterator[Replacement]:
+def _export_weights(run: TorchRun) -> Iterator[Replacement]:
     old, new = _pair_trained(run)
     return file_editing.list_replacements(
         run.ckpt._decision, old, new, keywords.TRAINED.__contains__
@@ -287,7 +287,7 @@ def _export_weights(run: Run) -> Iterator[Replacement]:
 
 
 def _export_average(
-    run: Run, exported: _Exported, parameters: Mapping[str, Parameter]
+    run: TorchRun, exported: _Exported, parameters: Mapping[str, Parameter]
 ) -> Iterator[Replacement]:
     average = exported.average
     old = companions.add_prefix(exported.prefix, average.names.averaged)
@@ -306,7 +306,7 @@ def _export_average(
             yield from file_editing.replace_list(aside.candidate, positions, [(old, new), trained])
 
 
-def _list_averages(run: Run, ours: _JaxRun) -> Iterator[_Exported]:
+def _list_averages(run: TorchRun, ours: _JaxRun) -> Iterator[_Exported]:
     """Each of the file's averages that Optax keeps."""
     links = states.find(ours.state)
     for name, source in _match_averages(run, states.names_in(links)).items():
@@ -324,7 +324,7 @@ def _list_averages(run: Run, ours: _JaxRun) -> Iterator[_Exported]:
             yield _Exported(average, prefix, leaves, count)
 
 
-def _list_stale_averages(run: Run, ours: _JaxRun) -> dict[str, str]:
+def _list_stale_averages(run: TorchRun, ours: _JaxRun) -> dict[str, str]:
     """The other averages of the exported weights, which now lag behind them."""
     decision = run.ckpt._decision
     models = list(run.models.values()) or [decision.get_model(run.name)]
@@ -339,7 +339,7 @@ def _list_stale_averages(run: Run, ours: _JaxRun) -> dict[str, str]:
     }
 
 
-def _match_averages(run: Run, ours: list[str]) -> Mapping[str, str | None]:
+def _match_averages(run: TorchRun, ours: list[str]) -> Mapping[str, str | None]:
     """The file's name for each of Optax's averages that is exported."""
     if not ours or not run.ckpt.names:
         if ours:
@@ -356,7 +356,7 @@ def _match_averages(run: Run, ours: list[str]) -> Mapping[str, str | None]:
     return sources
 
 
-def _name_tensors(run: Run, exported: Tensors) -> Tensors:
+def _name_tensors(run: TorchRun, exported: Tensors) -> Tensors:
     """Under the file's names, with weight norms unfolded and the twins of tied weights."""
     for weight, (length, direction) in run.plan.norms.items():
         if tensor := exported.get(weight):

@@ -20,7 +20,7 @@ from jax_ema.pytorch._converting import kinds
 from jax_ema.pytorch._converting.plan import Plan
 from jax_ema.pytorch._converting.slots import Step
 from jax_ema.pytorch._converting.units import Unit, several
-from jax_ema.pytorch._runs.torch_run import Parameter, Run
+from jax_ema.pytorch._runs.torch_run import Parameter, TorchRun
 
 _FIELDS = {
     field
@@ -79,7 +79,7 @@ class Crossing:
 
 
 def pair_up(
-    run: Run,
+    run: TorchRun,
     parameters: Mapping[str, Parameter],
     state: Any,
     keys: Mapping[Path, Path],
@@ -107,7 +107,7 @@ def pair_up(
     return found
 
 
-def _list_names(run: Run, step: Step) -> list[str]:
+def _list_names(run: TorchRun, step: Step) -> list[str]:
     """The step's PyTorch names, and those of the pairs that weight norm stores in their place."""
     return [name for slot in step.slots for name in (slot.name, *run.plan.norms.get(slot.name, ()))]
 
@@ -133,7 +133,7 @@ def _cross(step: Step, kind: str, own: dict[str, Parameter], held: dict[Path, Fi
     return Crossing(step, kind, own, places, scale, _follows_rate(next(iter(held.values()))))
 
 
-def _is_merged(run: Run, crossing: Crossing) -> bool:
+def _is_merged(run: TorchRun, crossing: Crossing) -> bool:
     """Whether the conversion computes with weights that have state, as in summing two biases."""
     if crossing.scale != 1 or not any(own.slot for own in crossing.parameters.values()):
         return False
@@ -146,7 +146,11 @@ def _find(moment: Moment, fields: Fields) -> Path | None:
 
 
 def _settle_kind(
-    run: Run, own: Mapping[str, Parameter], held: Collection[Any], strays: list[Path], remedy: str
+    run: TorchRun,
+    own: Mapping[str, Parameter],
+    held: Collection[Any],
+    strays: list[Path],
+    remedy: str,
 ) -> str | None:
     """None for an optimizer that has yet to take a step, and so does not show its kind."""
     name, parameter = max(own.items(), key=lambda item: len(item[1].slot))
@@ -214,7 +218,7 @@ def _only_rearranges(unit: Unit) -> bool:
     return all(value.min(initial=3) == value.max(initial=3) for value in values)
 
 
-def plan_moments(run: Run, crossings: list[Crossing]) -> Plan:
+def plan_moments(run: TorchRun, crossings: list[Crossing]) -> Plan:
     """The plan for moments, which no scale is folded into and which may be dropped with a bias."""
     steps = []
     for crossing in crossings:
@@ -235,7 +239,7 @@ def list_moments(crossings: list[Crossing]) -> dict[Moment, list[Crossing]]:
     return found
 
 
-def import_moments(run: Run, crossings: list[Crossing]) -> Iterator[tuple[Path, Tensor]]:
+def import_moments(run: TorchRun, crossings: list[Crossing]) -> Iterator[tuple[Path, Tensor]]:
     """Leaves of the Optax state. A parameter that was never updated has zeros."""
     for moment, own in list_moments(crossings).items():
         tensors = {}
@@ -257,7 +261,7 @@ def _multiply(tensor: Tensor, factor: float) -> Tensor:
 
 
 def export_moments(
-    run: Run, crossings: list[Crossing], state: Any, rates: Mapping[str, float]
+    run: TorchRun, crossings: list[Crossing], state: Any, rates: Mapping[str, float]
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """The file's tensors, each with its new value. `rates` are the groups', by location."""
     leaves = paths.named(state)

@@ -12,7 +12,7 @@ from jax_ema._files.optimizers import param_order
 from jax_ema._files.optimizers.optimizer_states import Optimizer
 from jax_ema._files.reading import values
 from jax_ema.pytorch._runs.changes import Difference, show_names
-from jax_ema.pytorch._runs.torch_run import Parameter, Run
+from jax_ema.pytorch._runs.torch_run import Parameter, TorchRun
 from jax_ema.pytorch._runs.tx_probe import Probe
 
 _Copies = tuple[Tensor, Tensor, Tensor]  # A weight, its average and its momentum.
@@ -23,7 +23,7 @@ _CLEAR_DEVIATIONS, _CLEAR_FACTOR = 6.0, 3.0
 
 
 def list_frozen(
-    run: Run, parameters: Mapping[str, Parameter], probe: Probe
+    run: TorchRun, parameters: Mapping[str, Parameter], probe: Probe
 ) -> Iterator[Difference]:
     """The weights that tx trains, though PyTorch's optimizer lacks them or never updated them."""
     untrained, frozen = run.weights.keys() - _list_trained(parameters), list[str]()
@@ -75,7 +75,7 @@ def _corrects_otherwise(parameter: Parameter, own: int, most: int) -> bool:
 
 
 def require_own_moments(
-    run: Run, found: list[Optimizer], parameters: Mapping[str, Parameter]
+    run: TorchRun, found: list[Optimizer], parameters: Mapping[str, Parameter]
 ) -> None:
     """Holds an assumed order against the values: a weight leads its average along its momentum."""
     for group in _group_by_shape(run, parameters).values():
@@ -85,7 +85,7 @@ def require_own_moments(
 
 
 def _group_by_shape(
-    run: Run, parameters: Mapping[str, Parameter]
+    run: TorchRun, parameters: Mapping[str, Parameter]
 ) -> dict[Shape, dict[str, _Copies]]:
     if run.average is None or run.models or run.average.copies.derive:
         return {}

@@ -37,7 +37,7 @@ from jax_ema.pytorch._runs import (
 )
 from jax_ema.pytorch._runs.changes import Difference
 from jax_ema.pytorch._runs.moments import Crossing
-from jax_ema.pytorch._runs.torch_run import Parameter, Run
+from jax_ema.pytorch._runs.torch_run import Parameter, TorchRun
 
 _START_ANEW = "Pass optimizer=False to start a new one."
 _CHOOSE_ONE = (
@@ -92,7 +92,7 @@ def resume(
             order or the step open.
     """
     ckpt = ckpt if isinstance(ckpt, Checkpoint) else read(ckpt)
-    run = Run.of(ckpt, name, like, rules, is_export=False)
+    run = TorchRun.of(ckpt, name, like, rules, is_export=False)
     trained = converting.load_model(run.model, run.plan, run.weights)
     root, params = torch_run.find_parameters(trained, wrt)
     keys, holder = torch_run.map_keys(root, params), None
@@ -136,7 +136,7 @@ def resume(
     return trained, holder
 
 
-def _choose_optimizers(run: Run, state: Any, wanted: Any) -> list[Optimizer]:
+def _choose_optimizers(run: TorchRun, state: Any, wanted: Any) -> list[Optimizer]:
     """The file's optimizers whose state is to cross."""
     has_optimizer = bool(optimizer_states.locate(run.index))
     if wanted is False or not (has_optimizer or any(moments.list_fields(state))):
@@ -147,7 +147,7 @@ def _choose_optimizers(run: Run, state: Any, wanted: Any) -> list[Optimizer]:
 
 
 def _place_parameters(
-    run: Run, found: list[Optimizer], keys: Mapping[Path, Path], names: list[str] | None
+    run: TorchRun, found: list[Optimizer], keys: Mapping[Path, Path], names: list[str] | None
 ) -> dict[str, Parameter]:
     parameters = run.place_parameters(found, keys, names)
     if not names and not all(optimizer.names for optimizer in found):
@@ -156,7 +156,7 @@ def _place_parameters(
 
 
 def _find_step(
-    run: Run,
+    run: TorchRun,
     found: list[Optimizer],
     is_needed: bool,
     make_probe: Callable[[int], tx_probe.Probe],
@@ -186,7 +186,10 @@ def _find_step(
 
 
 def _require_named(
-    run: Run, differences: list[Difference], changed: str | Iterable[str], crossings: list[Crossing]
+    run: TorchRun,
+    differences: list[Difference],
+    changed: str | Iterable[str],
+    crossings: list[Crossing],
 ) -> None:
     """Refuses what the caller has not named, and notes the differences that no chain avoids."""
     groups = tx_check.list_groups(crossings)
@@ -221,7 +224,7 @@ def _load_leaves(targets: Mapping[Path, Any], new: Mapping[Path, Any]) -> Iterat
 
 
 def _list_averages(
-    run: Run, probe: tx_probe.Probe, state: Any, step: int | None, keys: Mapping[Path, Path]
+    run: TorchRun, probe: tx_probe.Probe, state: Any, step: int | None, keys: Mapping[Path, Path]
 ) -> tuple[dict[Path, Any], list[Difference]]:
     """The new leaves of every average in the state, and how their rules differ from the file's."""
     ours, average = states.find(state), run.average
@@ -262,7 +265,9 @@ def _count_calls(average: Average, step: int | None) -> int | None:
     return step
 
 
-def _carry_average(run: Run, name: str | None, keys: Mapping[Path, Path]) -> dict[Path, Tensor]:
+def _carry_average(
+    run: TorchRun, name: str | None, keys: Mapping[Path, Path]
+) -> dict[Path, Tensor]:
     """One of the file's averages, by the keys of the parameters."""
     tensors = dict(run.stored.tensors)
     for prefix, part in run.list_parts(name).items():

@@ -43,7 +43,7 @@ class Parameter:
 
 
 @dataclasses.dataclass(frozen=True)
-class Run:
+class TorchRun:
     """A checkpoint, and the plan that carries its weights into a model.
 
     Attributes:
@@ -76,7 +76,7 @@ class Run:
         like: Any,
         rules: Iterable[Rule],
         is_export: bool,
-    ) -> "Run":
+    ) -> "TorchRun":
         stored = ckpt.online(name) if ckpt._decision.get_average(name) else ckpt.weights(name)
         stored, model = _with_masters(ckpt, stored), models.survey(like)
         rules, own = list(rules), ckpt._decision.get_model(name)
@@ -169,7 +169,7 @@ class Run:
         """Names the positions of all the models `beside`, and keeps those of the one at `key`."""
         joined = companions.join(beside, key, self.stored)
         names = list(joined) if joined.ordered is not False else None
-        model = param_order.Model(joined.tensors, names, ())
+        model = param_order.ModelFacts(joined.tensors, names, ())
         tables = param_order.name_positions(found, model, given, self.warnings)
         if others := {name.partition(".")[0] for table in tables for name in table} - {key}:
             self.warnings.append(
@@ -189,7 +189,7 @@ class Run:
         positions = sum(len(optimizer.slots) for optimizer in found)
         return positions > len(order.possible_parameters(self.stored.tensors))
 
-    def _describe(self, trainable: set[str]) -> param_order.Model:
+    def _describe(self, trainable: set[str]) -> param_order.ModelFacts:
         is_from_trainer = bool(run_files.find_trainer_state(self.index.whole.contents))
         names = self._find_order()
         is_flax_order = names is None
@@ -198,7 +198,7 @@ class Run:
         ):
             files_names = {ours: name for name, ours in self.names.items()}
             names = [files_names[name] for name in planned]
-        return param_order.Model(
+        return param_order.ModelFacts(
             self.stored.tensors, names, trainable, is_flax_order, is_from_trainer
         )
 

@@ -11,7 +11,7 @@ _SEQUENCE = 1  # Orbax's code for a key that is a position in a list.
 
 
 @dataclasses.dataclass(frozen=True)
-class Leaf:
+class IndexedLeaf:
     """One that is not stored is None or an empty state."""
 
     keys: tuple[str | int, ...]
@@ -32,7 +32,7 @@ class Leaf:
 class TreeIndex:
     """With `stores_every_chunk`, a chunk that is missing was lost, and is not all zeros."""
 
-    leaves: tuple[Leaf, ...] = ()
+    leaves: tuple[IndexedLeaf, ...] = ()
     driver: str = "zarr"
     stores_every_chunk: bool = False
 
@@ -47,7 +47,9 @@ def read(tree: Path) -> TreeIndex:
         levels, kind = entry["key_metadata"], entry["value_metadata"]
         limits.within(len(levels), limits.NESTING, "levels of nesting")
         keys = tuple(int(k["key"]) if k["key_type"] == _SEQUENCE else str(k["key"]) for k in levels)
-        leaves.append(Leaf(keys, not kind["skip_deserialize"], kind["value_type"] == "string"))
+        leaves.append(
+            IndexedLeaf(keys, not kind["skip_deserialize"], kind["value_type"] == "string")
+        )
     driver = "zarr3" if stored.get("use_zarr3") else "zarr"
     return TreeIndex(
         tuple(leaves), driver, bool(stored.get("store_array_data_equal_to_fill_value"))

@@ -27,7 +27,7 @@ from jax_ema._files.storage.spans import Span, reading
 
 
 @dataclasses.dataclass
-class _Record:
+class _DcpRecord:
     """A chunk or a plain value in `file`. `offset` and `length` know their places in `index`."""
 
     index: Path
@@ -53,7 +53,7 @@ class DcpEditor:
     def __init__(self, contents: Contents) -> None:
         self.root = contents.root
         names = [child.name for child in addresses.list_folder(contents.path)]
-        self._records: dict[str, list[_Record]] = collections.defaultdict(list)
+        self._records: dict[str, list[_DcpRecord]] = collections.defaultdict(list)
         self._new_places: dict[Path, dict[int, float]] = {}
         for index in dcp.list_indexes(contents.path, names):
             self._new_places[index] = {}
@@ -69,7 +69,7 @@ class DcpEditor:
                 path = index.parent / stored.state["relative_path"]
                 data = file_of(stored.state["relative_path"]).part(int(offset), int(length))
                 corner = key.state.get("offset") or ()
-                record = _Record(index, path, offset, length, corner, data)
+                record = _DcpRecord(index, path, offset, length, corner, data)
                 self._records[key.state["fqn"]].append(record)
 
     def replace(self, name: str, old: Any, new: Tensor | float) -> bool:
@@ -102,7 +102,7 @@ class DcpEditor:
             path: functools.partial(self._write_index, path) for path in self._new_places
         }
 
-    def _write_records(self, records: list[_Record], stream: BinaryIO) -> None:
+    def _write_records(self, records: list[_DcpRecord], stream: BinaryIO) -> None:
         for record in sorted(records, key=lambda record: int(record.offset)):
             start = stream.tell()
             if "editor" in vars(record):
@@ -118,7 +118,7 @@ class DcpEditor:
             stream.write(torch_editor.edit_pickle(old, self._new_places[index]))
 
 
-def _replace_chunk(name: str, record: _Record, whole: Tensor) -> bool:
+def _replace_chunk(name: str, record: _DcpRecord, whole: Tensor) -> bool:
     old = record.editor.root
     box = tuple(slice(at, at + size) for at, size in zip(record.corner, old.shape, strict=True))
     chunk = Tensor(whole.dtype, old.shape, lambda: np.asarray(whole.load()[box]))

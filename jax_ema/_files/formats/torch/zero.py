@@ -14,7 +14,7 @@ from jax_ema._base.errors import CheckpointError
 from jax_ema._base.weights.tensors import Shape, Tensor, Tensors
 from jax_ema._files.formats import pieces
 from jax_ema._files.formats.contents import Contents
-from jax_ema._files.formats.pieces import Run
+from jax_ema._files.formats.pieces import FlatStretch
 from jax_ema._files.storage import addresses, limits
 from jax_ema._files.storage.spans import Span, reading
 
@@ -123,7 +123,7 @@ def _require_one_step(steps: list[Any]) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Group:
+class _FlatGroup:
     """One group's parameters, which DeepSpeed lays end to end and divides among the ranks."""
 
     shapes: dict[str, Shape]
@@ -132,8 +132,8 @@ class _Group:
 
     def join(self, flats: list[Tensor]) -> Tensors:
         """Stage 3 gives each rank a share of each parameter; the others cut the whole group."""
-        runs, found = [Run(flat, 0, flat.size) for flat in flats], {}
-        rows = [[run] for run in runs] if self.is_sliced else [runs]
+        stretches, found = [FlatStretch(flat, 0, flat.size) for flat in flats], {}
+        rows = [[stretch] for stretch in stretches] if self.is_sliced else [stretches]
         for name, start, share in self._lay_out(len(rows)):
             own = [part for row in rows for part in pieces.cut(row, start, share)]
             found[name] = self._make(name, own, flats[0])
@@ -151,12 +151,12 @@ class _Group:
             at, high = 0, low + partition.size
             for name, start, size in self._lay_out(1):
                 if start < high and start + size > low:
-                    found[name] = [Run(flat, at, size)]
+                    found[name] = [FlatStretch(flat, at, size)]
                     at += size
             if at != flat.size:
                 return None
             low = high
-        return {name: self._make(name, runs, flats[0]) for name, runs in found.items()}
+        return {name: self._make(name, stretches, flats[0]) for name, stretches in found.items()}
 
     def _lay_out(self, shares: int) -> Iterator[tuple[str, int, int]]:
         """Each parameter's start in a row, and its length there."""
@@ -166,9 +166,10 @@ class _Group:
             yield name, start, length
             start += length + padding
 
-    def _make(self, name: str, runs: list[Run], like: Tensor) -> Tensor:
+    def _make(self, name: str, stretches: list[FlatStretch], like: Tensor) -> Tensor:
         shape = tuple(self.shapes[name])
-        return pieces.from_runs(name, like.dtype, shape, pieces.cut(runs, 0, math.prod(shape)))
+        unpadded = pieces.cut(stretches, 0, math.prod(shape))
+        return pieces.from_stretches(name, like.dtype, shape, unpadded)
 
 
 def _join_ranks(root: Any, files: list[Any], is_sliced: bool) -> tuple[Tensors, dict[str, Any]]:
@@ -188,17 +189,17 @@ def _join_ranks(root: Any, files: list[Any], is_sliced: bool) -> tuple[Tensors, 
     return master, {"state": state, "param_groups": _name_groups(bases[0], groups)}
 
 
-def _list_groups(shapes: Any, rank: Any, is_sliced: bool) -> list[_Group]:
+def _list_groups(shapes: Any, rank: Any, is_sliced: bool) -> list[_FlatGroup]:
     shapes = [shapes] if isinstance(shapes, dict) else shapes
     paddings = rank.get("param_alignment_paddings") or [[0] * len(own) for own in shapes]
-    return [_Group(own, gaps, is_sliced) for own, gaps in zip(shapes, paddings, strict=True)]
+    return [_FlatGroup(own, gaps, is_sliced) for own, gaps in zip(shapes, paddings, strict=True)]
 
 
 def _get_slot(base: Any, number: int) -> Any:
     return base[number] if isinstance(base, list) else base["state"].get(str(number), {})
 
 
-def _join_state(group: _Group, slots: list[Any], partitions: list[Tensor]) -> dict[str, Any]:
+def _join_state(group: _FlatGroup, slots: list[Any], partitions: list[Tensor]) -> dict[str, Any]:
     """Each parameter's state, from each rank's state for the whole group."""
     _require_one_step([slot.get("step") for slot in slots])
     state: dict[str, Any] = collections.defaultdict(dict)
@@ -213,14 +214,16 @@ def _is_flat(field: str, value: Any) -> bool:
     return isinstance(value, Tensor) and bool(value.shape) and field != "step"
 
 
-def _join_field(group: _Group, field: str, slots: list[Any], partitions: list[Tensor]) -> Tensors:
+def _join_field(
+    group: _FlatGroup, field: str, slots: list[Any], partitions: list[Tensor]
+) -> Tensors:
     flats = [slot[field] for slot in slots]
     if field == "momentum_buffer" and not group.is_sliced:
         return group.join_whole_parameters(flats, partitions) or group.join(flats)
     return group.join(flats)
 
 
-def _name_groups(base: Any, groups: list[_Group]) -> list[dict[str, Any]]:
+def _name_groups(base: Any, groups: list[_FlatGroup]) -> list[dict[str, Any]]:
     """The optimizer's groups, with each parameter's name in place of a flat group's number."""
     stored = [{"params": range(len(groups))}] if isinstance(base, list) else base["param_groups"]
     return [
@@ -239,9 +242,9 @@ def _fill_module(root: Any, master: Tensors, fragments: list[Any]) -> dict[str, 
 def _join_frozen(root: Any, fragments: list[Any]) -> Tensors:
     found = {}
     for name, shape in (root.get("frozen_param_shapes") or {}).items():
-        runs = [Run(rank[name], 0, rank[name].size) for rank in fragments]
-        runs = pieces.cut(runs, 0, math.prod(shape))
-        found[name] = pieces.from_runs(name, fragments[0][name].dtype, tuple(shape), runs)
+        stretches = [FlatStretch(rank[name], 0, rank[name].size) for rank in fragments]
+        stretches = pieces.cut(stretches, 0, math.prod(shape))
+        found[name] = pieces.from_stretches(name, fragments[0][name].dtype, tuple(shape), stretches)
     return found
 
 
