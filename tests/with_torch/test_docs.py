@@ -158,6 +158,13 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in headings
 
 
+def test_the_architecture_names_paths_that_exist():
+    paths = re.findall(r"`(\w+/[\w/.]*)`", (ROOT / "docs/architecture.md").read_text())
+    homes = (ROOT, ROOT / "jax_ema")
+    assert len(paths) > 30
+    assert [path for path in paths if not any((home / path).exists() for home in homes)] == []
+
+
 def test_every_layout_is_listed():
     text = (ROOT / "docs/layouts.md").read_text()
     assert [name for name in LAYOUTS if f"`{name}`" not in text] == []
