@@ -11,6 +11,7 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
+from jax_ema._base.frameworks import get_class
 from jax_ema._trees import paths
 from jax_ema._trees.paths import Path
 
@@ -44,7 +45,7 @@ def write_specs(tree: Any, specs: Mapping[Path, PartitionSpec]) -> Any:
 
 def _is_box(node: Any) -> bool:
     """Linen's logical boxes are none: only rules that we are not given say what they mean."""
-    partitioned = getattr(sys.modules.get("flax.core.meta"), "Partitioned", None)
+    partitioned = get_class("flax.core.meta", "Partitioned")
     return paths.is_nnx(node, "Variable") or type(node) is partitioned
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import optax
 
 from jax_ema._base.errors import describe, listing
+from jax_ema._base.frameworks import get_class
 from jax_ema._trees import paths
 from jax_ema._trees.paths import Path
 
@@ -19,8 +20,7 @@ def is_filter(mask: Any) -> bool:
     """Whether it is one of NNX's filters, such as a type of Variable, or a tuple of those."""
     if type(mask) in (tuple, list):
         return bool(mask) and all(map(is_filter, mask))
-    variable = getattr(sys.modules.get("flax.nnx"), "Variable", ())
-    is_type = isinstance(mask, type) and issubclass(mask, variable)
+    is_type = isinstance(mask, type) and issubclass(mask, get_class("flax.nnx", "Variable"))
     return is_type or type(mask).__module__ == "flax.nnx.filterlib"
 
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
+from jax_ema._base.frameworks import get_class, is_equinox
 from jax_ema._trees import paths, placement
 from jax_ema._trees.paths import Path
 
@@ -86,8 +87,9 @@ def has_statistics(model: Any) -> bool:
 
 def _is_model(model: Any) -> bool:
     first = model[0] if type(model) is tuple and model else model
-    is_equinox = isinstance(first, getattr(sys.modules.get("equinox"), "Module", ()))
-    return is_equinox or isinstance(model, Mapping) or paths.is_nnx(model, "Module")
+    return (
+        is_equinox(first, "Module") or isinstance(model, Mapping) or paths.is_nnx(model, "Module")
+    )
 
 
 def _copy(leaf: Any) -> Any:
@@ -178,7 +180,7 @@ def _linen(variables: Any, forward: Forward | None) -> tuple[Any, Any]:
 
 
 def _equinox_norms(model: Any) -> list[Any]:
-    cls = getattr(sys.modules.get("equinox.nn"), "BatchNorm", ())
+    cls = get_class("equinox.nn", "BatchNorm")
     return [n for n in jax.tree.leaves(model, lambda n: isinstance(n, cls)) if isinstance(n, cls)]
 
 

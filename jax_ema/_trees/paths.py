@@ -9,6 +9,7 @@ import jax
 import optax
 
 from jax_ema._base.errors import differences
+from jax_ema._base.frameworks import get_class
 
 Path = tuple[str, ...]
 _Key = TypeVar("_Key")
@@ -63,7 +64,7 @@ def is_hole(node: Any) -> bool:
 
 def is_nnx(node: Any, class_name: str) -> bool:
     """`isinstance` for an NNX class, without importing Flax."""
-    return isinstance(node, getattr(sys.modules.get("flax.nnx"), class_name, ()))
+    return isinstance(node, get_class("flax.nnx", class_name))
 
 
 def unbox(variable: Any) -> Any:

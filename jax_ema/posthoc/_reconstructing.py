@@ -145,15 +145,16 @@ def fits(run: Run, targets: Sequence[Target], count: int | None) -> list[Fit]:
     found = _solver.solve([one.profile for one in stored], wanted, noise, run._pace)
     shares = np.zeros((len(found), len(counts)))
     shares[:, chosen] = [fit.coefficients for fit in found]
-    mixed = {
-        run._stored[at].count
-        for row in shares
-        if np.count_nonzero(row) > 1
-        for at in row.nonzero()[0]
-    }
+    mixed = _list_mixed_counts(run, shares)
     if run._checks_snapshots and len(mixed) > 1:
         _continuity.require_one_run(run._stored, mixed)
     return [dataclasses.replace(fit, coefficients=shares[n]) for n, fit in enumerate(found)]
+
+
+def _list_mixed_counts(run: Run, shares: np.ndarray) -> set[int]:
+    """The counts of the stored averages that some row of `shares` adds to another."""
+    is_mixture = np.count_nonzero(shares, axis=1) > 1
+    return {run._stored[at].count for at in np.flatnonzero(shares[is_mixture].any(0))}
 
 
 def _profile(run: Run, target: Target, count: int) -> Profile:

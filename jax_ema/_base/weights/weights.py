@@ -1,13 +1,13 @@
 """Named weights, and the facts that travel with them."""
 
 import dataclasses
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
+from jax_ema._base.frameworks import is_torch
 from jax_ema._base.weights import dtypes, notes, order, ties, versions
 from jax_ema._base.weights.notes import Notes
 from jax_ema._base.weights.tensors import Tensor, as_tensor, cast_lazily
@@ -148,8 +148,3 @@ def _list_declared(state_dict: Mapping[str, Any]) -> tuple[str, ...]:
         if is_torch(value, "Parameter"):
             first.setdefault(id(value), name)
     return tuple(first.values())
-
-
-def is_torch(value: Any, class_name: str) -> bool:
-    """`isinstance` for a class of `torch.nn`, without importing torch."""
-    return isinstance(value, getattr(sys.modules.get("torch.nn"), class_name, ()))

@@ -137,9 +137,8 @@ def _choose_usual(pairings: list[_Pairing]) -> _Pairing:
     first, *_ = same = [pairing for pairing in pairings if last(pairing.partner.location) == key]
     if len(same) == 1 or not first.partner.index.is_jax:
         return first
-    nearest = networks.list_nearest(
-        first.claim.copies.average, [pairing.partner for pairing in same]
-    )
+    partners = [pairing.partner for pairing in same]
+    nearest = networks.list_nearest(first.claim.copies.average, partners)
     return next(pairing for pairing in same if pairing.partner in nearest)
 
 
@@ -300,9 +299,8 @@ def _match_without_names(claim: Claim) -> list[_Pairing]:
     average = claim.copies.average
     if len(pairings) == 1 and not average.index.is_jax and not mirrors.find(average):
         return pairings
-    return list(filter(_Pairing.is_near, pairings)) or [
-        p for p in pairings if p.hint is not _Hint.NONE
-    ]
+    near = list(filter(_Pairing.is_near, pairings))
+    return near or [pairing for pairing in pairings if pairing.hint is not _Hint.NONE]
 
 
 def _fit_without_names(claim: Claim, model: Candidate) -> Claim | None:

@@ -1,22 +1,17 @@
 """The weights that a model has, as its framework lists them and apart from any conversion."""
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 from flax import nnx
 
+from jax_ema._base.frameworks import is_equinox
 from jax_ema._trees import covering, paths, placement
 from jax_ema._trees.paths import Path
 
 # State that belongs to a run and not to the weights, so PyTorch has no counterpart for it.
 _RUN_VARIABLES = (nnx.RngState, nnx.Cache, nnx.Intermediate, nnx.Perturbation)
 _RUN_COLLECTIONS = ("cache", "intermediates", "perturbations")
-
-
-def is_equinox(node: Any, name: str, module: str = "equinox") -> bool:
-    """`isinstance` for one of Equinox's classes, without importing it."""
-    return isinstance(node, getattr(sys.modules.get(module), name, ()))
 
 
 def is_state_index(node: Any) -> bool:

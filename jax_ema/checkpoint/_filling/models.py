@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jax_ema._base.frameworks import is_equinox
 from jax_ema._trees import covering, paths, placement
 from jax_ema._trees.paths import Path
 from jax_ema.checkpoint._filling import inventory
-from jax_ema.checkpoint._filling.inventory import is_equinox
 from jax_ema.checkpoint._filling.walking import Visit, walk
 
 _SEQUENTIALS = ("flax.Sequential", "equinox.Sequential")

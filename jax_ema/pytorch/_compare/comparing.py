@@ -82,9 +82,8 @@ def compare_with(
         verdict = dataclasses.replace(verdict, first=None if verdict.ok else "")
     else:
         found = runs.events, runs.catalogue, _match_events(runs)
-        verdict = diagnosis.locate(
-            verdict, Observations(model, weights or {}, inputs, trace, *found)
-        )
+        observed = Observations(model, weights or {}, inputs, trace, *found)
+        verdict = diagnosis.locate(verdict, observed)
     cause = verdict.ok and proof.explain_lack(runs.expected, pairs, inputs, limit, tolerance)
     return dataclasses.replace(verdict, ok=False, cause=cause, _is_open=True) if cause else verdict
 

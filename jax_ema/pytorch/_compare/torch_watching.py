@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from jax_ema._base.frameworks import is_torch
 from jax_ema._base.weights.tensors import as_tensor
-from jax_ema._base.weights.weights import is_torch
 
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution"}
 _PRECISION_SWITCHES = (

@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jax_ema._base.errors import ArgumentError, CheckpointError, listing, warn
+from jax_ema._base.frameworks import is_torch
 from jax_ema._base.weights import folds, notes
 from jax_ema._base.weights.tensors import Tensor, as_tensor, cast, cast_lazily
-from jax_ema._base.weights.weights import Framework, Origin, Weights, as_weights, is_torch
+from jax_ema._base.weights.weights import Framework, Origin, Weights, as_weights
 from jax_ema._trees import paths, placement
 from jax_ema.checkpoint._filling import models
 from jax_ema.checkpoint._filling.loading import fill, load_leaf
