@@ -29,7 +29,8 @@ class Keeper:
         self.is_idle, self.serial = True, 0
         self._folder = folder
         self._course: list[Snapshot] = []
-        self._own_up_to: int | None = None  # After a restart, later snapshots may be another's.
+        # After a restart or a failed save, later snapshots may be those of another course.
+        self._own_up_to: int | None = None
         self._lock = contextlib.ExitStack()
         weakref.finalize(self, self._lock.close)
 
@@ -45,6 +46,12 @@ class Keeper:
         there = self._read_at(count)
         is_other = there is not None and fingerprint not in (None, there.fingerprint)
         self._own_up_to = count - 1 if is_other else count
+
+    def note_failure(self, count: int) -> None:
+        """The run has reached this count, and nothing shows that it repeated what is there."""
+        if any(one.count >= count for one in self._course):
+            before = count if self._own_up_to is None else self._own_up_to
+            self._own_up_to = min(before, count - 1)
 
     def claim(self) -> None:
         holder = _HOLDERS.get(self._folder)

@@ -1,9 +1,10 @@
 """Saves a run's averages now and then, each with the profile that it has."""
 
+import contextlib
 import functools
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import jax
@@ -104,7 +105,7 @@ class Snapshots:
         try:
             if pending:
                 count, finish = pending
-                with interrupts.held_back():
+                with interrupts.held_back(), self._noting_failure(count):
                     finish()
                     self._once(lambda: self._keeper.add(count))
         finally:
@@ -126,8 +127,22 @@ class Snapshots:
             ValueError: The average is wrong, as in `ema_params`.
         """
         links = self._find_states(state)
+        count, *settings = _read_clock(list(links.values()))
+        with self._noting_failure(count):
+            self._save(state, links, count, settings)
+
+    @contextlib.contextmanager
+    def _noting_failure(self, count: int) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._keeper.note_failure(count)
+            raise
+
+    def _save(
+        self, state: Any, links: Mapping[Path, Mapping[str, Any]], count: int, settings: list[Any]
+    ) -> None:
         found = list(links.values())
-        count, *settings = _read_clock(found)
         histories = {name: self._history(name, settings, count, found) for name in self._schedules}
         profiles = {name: history.profile(count).encode() for name, history in histories.items()}
         if (parts := self._take(state, links)) is None:

@@ -1,5 +1,6 @@
 """Snapshots under pre-emption, restarts and second writers. None is lost, and no two runs mix."""
 
+import errno
 import os
 import shutil
 import subprocess
@@ -151,6 +152,44 @@ def test_a_restart_from_another_state_of_the_same_count(tmp_path):
     first = walk(0)
     record(tmp_path, first, [100, 200])
     record(tmp_path, fork(first, 150, 1), [300], restart=200)
+    assert counts_in(tmp_path) == [100, 300]
+
+
+def fail_to_finish(monkeypatch):
+    """Orbax renames its own draft once it has written it."""
+
+    def rename(source, target, real=os.rename, **options):
+        if str(source).endswith(".orbax-checkpoint-tmp"):
+            raise OSError(errno.ENOSPC, "No space left")
+        return real(source, target, **options)
+
+    monkeypatch.setattr(os, "rename", rename)
+
+
+@pytest.mark.parametrize("count", [250, 300])
+def test_a_save_that_fails_after_a_rollback_still_ends_the_old_course(tmp_path, monkeypatch, count):
+    record(tmp_path, walk(0), [100, 200, 300])
+    at = states(second := fork(walk(0), 220, 1))
+    with posthoc.Snapshots(tmp_path, DECAYS) as snapshots:
+        with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="No space"):
+            fail_to_finish(patch)
+            snapshots.save(at(count))
+            snapshots.wait()
+        assert counts_in(tmp_path) == [100, 200, 300]
+        snapshots.save(at(400))
+    assert counts_in(tmp_path) == [100, 200, 400]
+    assert_honest(tmp_path, second)
+
+
+def test_a_rollback_whose_first_save_only_reports_an_earlier_failure(tmp_path, monkeypatch):
+    record(tmp_path, walk(0), [100, 200])
+    first, second = states(walk(0)), states(fork(walk(0), 150, 1))
+    with posthoc.Snapshots(tmp_path, DECAYS) as snapshots:
+        with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="No space"):
+            fail_to_finish(patch)
+            snapshots.save(first(300))
+            snapshots.save(second(200))
+        snapshots.save(second(300))
     assert counts_in(tmp_path) == [100, 300]
 
 
