@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from jax_ema._files.formats.orbax import steps, swapping
-from jax_ema._files.storage import addresses, files
+from jax_ema._files.formats.orbax import folders, steps
+from jax_ema._files.storage import addresses, files, folder_swap
 from jax_ema.posthoc._records import Snapshot
 
 ABANDONED = "abandoned"
@@ -51,7 +51,7 @@ def set_aside(folder: Path, snapshots: Iterable[Snapshot], serial: int) -> None:
             target = target.with_name(f"{target.name}.again")
         if not addresses.is_remote(course):
             course.mkdir(parents=True, exist_ok=True)
-        swapping.move(snapshot.path, target)
+        folder_swap.move(snapshot.path, target, folders.FINISHED_MARKS)
 
 
 def list_counts_set_aside(folder: Path) -> set[int]:

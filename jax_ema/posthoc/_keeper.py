@@ -122,7 +122,7 @@ class Keeper:
         _courses.set_aside(self._folder, set(found) - set(course), serial)
         for snapshot in course:
             if snapshot.path != snapshot.home:
-                swapping.swap(snapshot.path, snapshot.home)
+                swapping.commit(snapshot.path, snapshot.home)
         self._course = [dataclasses.replace(one, path=one.home) for one in course]
         return serial
 

@@ -1,5 +1,6 @@
 """Killed processes, full disks and damaged folders."""
 
+import os
 import random
 import shutil
 import subprocess
@@ -7,6 +8,7 @@ import sys
 
 import numpy as np
 import pytest
+from orbax.checkpoint import v1 as ocp
 
 import jax_ema
 from jax_ema import CheckpointError, checkpoint
@@ -65,6 +67,19 @@ def test_a_kill_between_the_two_moves_of_an_overwrite(tmp_path):
     checkpoint.save(tmp_path / "5", tree(2), overwrite=True)
     assert whole_value(tmp_path) == 2
     assert [p.name for p in tmp_path.iterdir()] == ["5"]
+
+
+def test_a_failure_between_the_two_moves_puts_the_old_checkpoint_back(tmp_path, monkeypatch):
+    def rename(source, target, real=os.rename, **options):
+        if str(source).endswith(".incoming"):
+            raise OSError("No space left")
+        return real(source, target, **options)
+
+    checkpoint.save(tmp_path / "5", tree(1))
+    monkeypatch.setattr(os, "rename", rename)
+    with pytest.raises(CheckpointError, match="No space left"):
+        checkpoint.save(tmp_path / "5", tree(2), overwrite=True)
+    assert ocp.load(tmp_path / "5")["a"][0] == 1
 
 
 FULL_DISK = """

@@ -13,6 +13,7 @@ from jax_ema._files.storage.spans import Span
 
 STEP_FILE = "_CHECKPOINT_METADATA"
 COMMIT_FILE = "commit_success.txt"
+FINISHED_MARKS = (STEP_FILE, COMMIT_FILE)
 OLD_TREE_FILE = "checkpoint"  # In msgpack, from before Orbax 0.6.
 
 
@@ -121,7 +122,3 @@ def _require_trees(path: Path, trees: list[str]) -> None:
 def find_witness(tree: Path) -> Span:
     """A file that every save of this tree writes anew."""
     return Span.of(tree / (tree_index.FILE if (tree / tree_index.FILE).exists() else OLD_TREE_FILE))
-
-
-def marks_finished(file: str) -> bool:
-    return file.endswith((STEP_FILE, COMMIT_FILE))

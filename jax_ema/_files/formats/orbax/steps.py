@@ -8,13 +8,12 @@ from jax_ema._base.errors import CheckpointError, listing, warn
 from jax_ema._files.formats.orbax import folders
 from jax_ema._files.storage import addresses, files
 from jax_ema._files.storage.addresses import Address, absolute
-from jax_ema._files.storage.folder_swap import set_aside
+from jax_ema._files.storage.folder_swap import find_own_name, set_aside
 
 _STEP = re.compile(
     r"(?!\.|.*orbax-checkpoint-tmp)(?P<prefix>.*_|(?:checkpoint|ckpt|step)-?|)"
     r"(?P<number>-?[0-9]{1,18}(?:\.[0-9]+)?(?:e[-+][0-9]{1,2})?)"
 )
-_SET_ASIDE = re.compile(r"\.(.+)\.replaced")
 
 
 def surviving(path: Path) -> Path:
@@ -150,7 +149,7 @@ def locate(path: Address, step: int | None) -> Path:
 
 def _numbered(folder: Path) -> list[tuple[Any, Path]]:
     children = folder.iterdir() if folder.is_dir() else ()
-    names = {_SET_ASIDE.sub(r"\1", child.name) for child in children}
+    names = {find_own_name(child.name) for child in children}
     matches = filter(None, map(_STEP.fullmatch, sorted(names)))
     return [(_number(match), surviving(folder / match[0])) for match in matches]
 
@@ -161,5 +160,5 @@ def _number(match: re.Match[str]) -> int | float:
 
 
 def _prefix(path: Path) -> str | None:
-    match = _STEP.fullmatch(_SET_ASIDE.sub(r"\1", path.name))
+    match = _STEP.fullmatch(find_own_name(path.name))
     return match["prefix"] if match else None

@@ -1,4 +1,4 @@
-"""Replaces one Orbax folder with another. A whole one is readable at every moment."""
+"""Whether an Orbax folder may be replaced, and the drafts that are written beside it."""
 
 import re
 import uuid
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from jax_ema._base.errors import CheckpointError, listing
 from jax_ema._files.formats.orbax import folders, own_files, plain_paths, steps, stores
-from jax_ema._files.storage import addresses, files
+from jax_ema._files.storage import addresses, files, folder_swap
 from jax_ema._files.storage.folder_swap import set_aside
 
 
@@ -78,28 +78,13 @@ def drop_unfinished(path: Path) -> None:
             files.remove_folder(draft)
 
 
-def swap(draft: Path, path: Path) -> None:
-    aside = set_aside(path)
+def commit(draft: Path, path: Path) -> None:
+    """Moves a whole draft into place, and removes what earlier saves left unfinished."""
     addresses.forget(path)
     # Files may have come while the save ran in the background.
     _require_no_strangers(path, f"The new checkpoint is whole at {draft}. Move the rest out.")
-    if steps.surviving(path) == aside or _is_half_moved(path):
+    if steps.surviving(path) != path or _is_half_moved(path):
         files.remove_folder(path)
-    elif path.exists():
-        files.remove_folder(aside)
-        move(path, aside)
-    move(draft, path)
-    for leftover in (aside, *_drafts(path)):
+    folder_swap.swap(draft, path, folders.FINISHED_MARKS)
+    for leftover in _drafts(path):
         files.remove_folder(leftover)
-
-
-def move(source: Path, target: Path) -> None:
-    """Moves a checkpoint to a path where there is nothing."""
-    if not addresses.is_remote(source):
-        source.rename(target)
-        return
-    names = files.list_below(source)
-    marks = set(filter(folders.marks_finished, names))
-    files.copy_objects(source, target, names - marks)
-    files.copy_objects(source, target, marks)  # The files that call a folder finished come last.
-    files.remove_folder(source)

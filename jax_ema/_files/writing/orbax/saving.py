@@ -100,7 +100,7 @@ def begin_save(
                     swapping.require_replaceable(path, overwrite)
             with explain_errors(path, "the old or the new checkpoint is whole there"):
                 before_swap()
-                swapping.swap(draft, path)
+                swapping.commit(draft, path)
 
     worker = concurrent.futures.ThreadPoolExecutor(1, "jax_ema")
     committed = worker.submit(commit)

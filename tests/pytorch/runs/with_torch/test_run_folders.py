@@ -147,12 +147,25 @@ def test_a_folder_is_replaced_whole_or_not_at_all(monkeypatch):
         if len(synced) > 3:
             raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(os, "fsync", fill_the_disk)
-    with pytest.raises(CheckpointError, match="No space"):
+    def interrupt(source, target, real=os.rename):
+        if str(source).endswith(".incoming"):
+            raise KeyboardInterrupt
+        real(source, target)
+
+    def export():
         pytorch.export_run("10", model, optimizer, like="10", param_names=NAMES, overwrite=True)
+
+    with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="No space"):
+        patch.setattr(os, "fsync", fill_the_disk)
+        export()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(os, "rename", interrupt)
+        export()
     assert {file: file.read_bytes() for file in Path().rglob("*") if file.is_file()} == before
     os.rename("10", ".10.replaced")  # As a kill in the middle of the swap leaves it.
     assert jax_ema.read("10").step == 10
+    export()
+    assert jax_ema.read("10").step == 11 and sorted(os.listdir()) == ["10", "mine"]
 
 
 class WithLoss(TorchNet):
