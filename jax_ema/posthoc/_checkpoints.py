@@ -16,7 +16,8 @@ from jax_ema._base.errors import ArgumentError, CheckpointError, listing, warn
 from jax_ema._base.weights import sums
 from jax_ema._base.weights.weights import Weights
 from jax_ema._core.decay import Decay, whole
-from jax_ema._files.reading import series, values
+from jax_ema._files.index import values
+from jax_ema._files.reading import series
 from jax_ema._files.reading.checkpoint import Checkpoint
 from jax_ema._files.reading.decision import Average
 from jax_ema._files.reading.series import Series

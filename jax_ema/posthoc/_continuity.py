@@ -14,7 +14,7 @@ import numpy as np
 
 from jax_ema._base.errors import CheckpointError, listing
 from jax_ema._base.weights.tensors import Shape
-from jax_ema._files.reading import values
+from jax_ema._files.index import values
 from jax_ema.posthoc._profiles import Profile
 from jax_ema.posthoc._runs import StoredAverage
 

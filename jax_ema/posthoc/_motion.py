@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jax_ema._base.weights.weights import Weights
-from jax_ema._files.reading import values
-from jax_ema._files.reading.values import Likeness
+from jax_ema._files.index import values
+from jax_ema._files.index.values import Likeness
 from jax_ema.posthoc._profiles import Pace
 
 _TELLING_SHARE = 0.6  # An average that closes more of its way could have any shorter memory.

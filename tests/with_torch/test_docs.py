@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from jax_ema import _cli
-from jax_ema._files.index.claims import Ground
+from jax_ema._files.layouts.claims import Ground
 from jax_ema._files.layouts.table import LAYOUTS
 
 ROOT = Path(__file__).parents[2]

@@ -1,8 +1,8 @@
 """The files that lie beside a checkpoint."""
 
+from jax_ema._base import keywords
 from jax_ema._base.errors import CheckpointError
 from jax_ema._files.formats import folder_format, opening
-from jax_ema._files.index import keywords
 from jax_ema._files.index.index import Index
 from jax_ema._files.storage import addresses
 

@@ -1,9 +1,9 @@
 """Where the JAX projects that words cannot explain store an average."""
 
 from jax_ema._files.index.candidates import Candidate
-from jax_ema._files.index.claims import Bookkeeping, Claim, Copies
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import is_within, join, last
+from jax_ema._files.layouts.claims import Bookkeeping, Claim, Copies
 
 
 def openpi(index: Index) -> list[Claim]:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from jax_ema._base.weights.weights import Weights
-from jax_ema._files.index.claims import Claim, Finding
 from jax_ema._files.index.index import Index
 from jax_ema._files.layouts.builders import Export
+from jax_ema._files.layouts.claims import Claim, Finding
 
 Finder = Callable[[Index], Sequence[Finding]]
 

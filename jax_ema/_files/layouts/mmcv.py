@@ -7,8 +7,8 @@ then has the average under the model's names. Only the configuration's text show
 import re
 
 from jax_ema._files.index.candidates import Candidate
-from jax_ema._files.index.claims import Claim, Copies
 from jax_ema._files.index.index import Index
+from jax_ema._files.layouts.claims import Claim, Copies
 
 _CHECKPOINT_PRIORITY = 50  # Hooks run from the lowest number up, and in a tie the saver is first.
 _EARLY_PRIORITIES = ("HIGHEST", "VERY_HIGH", "HIGH", "ABOVE_NORMAL")

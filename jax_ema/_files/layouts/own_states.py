@@ -8,9 +8,9 @@ from jax_ema._base import chains
 from jax_ema._base.errors import CheckpointError
 from jax_ema._files.index import nesting
 from jax_ema._files.index.candidates import Candidate
-from jax_ema._files.index.claims import Bookkeeping, Claim, Copies, Piece
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import is_within, join, list_prefixes, relative
+from jax_ema._files.layouts.claims import Bookkeeping, Claim, Copies, Piece
 from jax_ema._files.optimizers.optimizer_states import AVERAGES
 
 _NEW_MARK = -(2.0**-60)  # As in docs/formats.md.

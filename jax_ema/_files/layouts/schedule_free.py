@@ -12,9 +12,9 @@ from jax_ema._base.errors import CheckpointError
 from jax_ema._base.weights import dtypes
 from jax_ema._base.weights.tensors import Tensor, cast
 from jax_ema._files.index.candidates import Candidate
-from jax_ema._files.index.claims import Bookkeeping, Claim, Copies, Finding
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import join
+from jax_ema._files.layouts.claims import Bookkeeping, Claim, Copies, Finding
 from jax_ema._files.optimizers import optimizer_states
 from jax_ema._files.optimizers.optimizer_states import Group, Optimizer
 

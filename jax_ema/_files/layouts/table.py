@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from jax_ema._files.index.claims import Claim
 from jax_ema._files.index.index import Index
 from jax_ema._files.layouts import (
     builders,
@@ -13,6 +12,7 @@ from jax_ema._files.layouts import (
     schedule_free,
     torch_finders,
 )
+from jax_ema._files.layouts.claims import Claim
 from jax_ema._files.layouts.layout import Layout
 from jax_ema._files.layouts.torch_finders import fixed, marked, with_settings
 

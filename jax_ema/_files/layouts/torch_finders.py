@@ -5,13 +5,15 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from jax_ema._base import keywords
 from jax_ema._base.errors import CheckpointError
 from jax_ema._base.weights.tensors import Tensor
-from jax_ema._files.index import holders, keywords, siblings
+from jax_ema._files.index import siblings
 from jax_ema._files.index.candidates import Candidate
-from jax_ema._files.index.claims import Aside, Bookkeeping, Claim, Copies, Finding, Ground, Sole
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import join, last, parent
+from jax_ema._files.layouts import holders
+from jax_ema._files.layouts.claims import Aside, Bookkeeping, Claim, Copies, Finding, Ground, Sole
 from jax_ema._files.optimizers import optimizer_states
 
 ClaimFinder = Callable[[Index], list[Claim]]

@@ -8,9 +8,9 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from jax_ema._base import keywords
 from jax_ema._base.errors import CheckpointError, listing
 from jax_ema._base.weights.tensors import Shape, Tensor, Tensors
-from jax_ema._files.index import keywords
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import join, keep_outermost, last, parent, parse
 

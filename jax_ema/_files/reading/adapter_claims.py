@@ -7,11 +7,11 @@ import collections
 import re
 from collections.abc import Iterable, Iterator
 
-from jax_ema._files.index import keywords
+from jax_ema._base import keywords
 from jax_ema._files.index.candidates import Candidate
-from jax_ema._files.index.claims import Claim, Copies, Ground
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import parent
+from jax_ema._files.layouts.claims import Claim, Copies, Ground
 
 _FIRST_FACTORS = ("lora_A", "lora_embedding_A")
 _KEY = re.compile(r"(?P<head>.*\b(lora_\w+|modules_to_save)\.)(?P<adapter>[^.]+)(?P<tail>.*)")

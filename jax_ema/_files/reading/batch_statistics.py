@@ -4,8 +4,8 @@ from typing import Literal
 
 from jax_ema._base.errors import CheckpointError, listing
 from jax_ema._base.weights.tensors import Tensor, Tensors
-from jax_ema._files.index.claims import Ground
 from jax_ema._files.index.locations import join, last, parent
+from jax_ema._files.layouts.claims import Ground
 from jax_ema._files.reading.decision import Average
 
 Buffers = Literal["stored", "online"] | None

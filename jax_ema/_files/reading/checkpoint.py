@@ -9,7 +9,7 @@ from typing import Any
 from jax_ema._base.errors import CheckpointError, listing, warn
 from jax_ema._base.weights.weights import Weights
 from jax_ema._files.index import siblings
-from jax_ema._files.index.claims import Bookkeeping, Sole
+from jax_ema._files.layouts.claims import Bookkeeping, Sole
 from jax_ema._files.optimizers import optimizer_states
 from jax_ema._files.reading import (
     batch_statistics,

@@ -5,11 +5,11 @@ import numpy as np
 from jax_ema._base.errors import CheckpointError
 from jax_ema._base.weights import dtypes
 from jax_ema._base.weights.tensors import Tensor, Tensors, apply
-from jax_ema._files.index.claims import Ground
 from jax_ema._files.index.locations import last, parent
+from jax_ema._files.index.values import Likeness
+from jax_ema._files.layouts.claims import Ground
 from jax_ema._files.optimizers import optimizer_states
 from jax_ema._files.reading.decision import Average
-from jax_ema._files.reading.values import Likeness
 
 _FULL = 1e-3  # An average whose size is this close to its weights' lacks no more than that.
 _LONG_RUN = 100_000  # By then, the start has faded to 5e-5 at any decay up to 0.9999.

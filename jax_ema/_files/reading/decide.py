@@ -10,14 +10,14 @@ import dataclasses
 from jax_ema._base.errors import CheckpointError
 from jax_ema._base.weights import order
 from jax_ema._files.index.candidates import Candidate
-from jax_ema._files.index.claims import Claim, Ground, Sole
+from jax_ema._files.index.values import Likeness
 from jax_ema._files.layouts import table
+from jax_ema._files.layouts.claims import Claim, Ground, Sole
+from jax_ema._files.optimizers.direction import Strength
 from jax_ema._files.reading import defaults, idleness, merging, stored_decays, usual_weights
 from jax_ema._files.reading.decision import Average, Decision, Stated
-from jax_ema._files.reading.direction import Strength
 from jax_ema._files.reading.evidence import Evidence
 from jax_ema._files.reading.model_names import Names
-from jax_ema._files.reading.values import Likeness
 
 _ANY = frozenset(Likeness)
 _NEAR = frozenset({Likeness.NEAR})

@@ -6,9 +6,9 @@ from typing import Any
 
 from jax_ema._base.errors import CheckpointError
 from jax_ema._files.index.candidates import Candidate
-from jax_ema._files.index.claims import Claim, Copies, Ground, Sole
 from jax_ema._files.index.index import Index
 from jax_ema._files.layouts import table
+from jax_ema._files.layouts.claims import Claim, Copies, Ground, Sole
 from jax_ema._files.layouts.layout import Layout
 from jax_ema._files.reading import metadata
 from jax_ema._files.reading.measurements import Measurement

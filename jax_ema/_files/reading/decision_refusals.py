@@ -7,19 +7,19 @@ import collections
 import re
 from collections.abc import Iterator
 
+from jax_ema._base import keywords
 from jax_ema._base.errors import listing
 from jax_ema._base.weights.tensors import Opaque
 from jax_ema._files.formats import folder_format
-from jax_ema._files.index import keywords
 from jax_ema._files.index.candidates import Candidate
-from jax_ema._files.index.claims import Ground, Sole
 from jax_ema._files.index.locations import is_within_any, last, list_prefixes
+from jax_ema._files.index.values import Likeness
 from jax_ema._files.layouts import table, torch_finders
+from jax_ema._files.layouts.claims import Ground, Sole
 from jax_ema._files.optimizers import optimizer_states
+from jax_ema._files.optimizers.direction import Strength
 from jax_ema._files.reading import decision_warnings, idleness
 from jax_ema._files.reading.decision import Average, Decision
-from jax_ema._files.reading.direction import Strength
-from jax_ema._files.reading.values import Likeness
 
 _BY_LIKENESS = {
     Likeness.UNRELATED: (

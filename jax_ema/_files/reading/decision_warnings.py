@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 
+from jax_ema._base import keywords
 from jax_ema._base.errors import listing
 from jax_ema._files.formats import folder_format
-from jax_ema._files.index import keywords
+from jax_ema._files.index import values
 from jax_ema._files.index.candidates import Candidate
-from jax_ema._files.index.claims import Ground, Sole
-from jax_ema._files.reading import idleness, merging, values
+from jax_ema._files.index.values import Likeness
+from jax_ema._files.layouts.claims import Ground, Sole
+from jax_ema._files.reading import idleness, merging
 from jax_ema._files.reading.decision import Average, Decision
-from jax_ema._files.reading.values import Likeness
 
 _BY_GROUND = {
     Ground.FOLLOWER_WORD: (

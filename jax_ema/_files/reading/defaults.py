@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from jax_ema._base import keywords
 from jax_ema._base.weights import order
-from jax_ema._files.index import keywords
+from jax_ema._files.index import values
 from jax_ema._files.index.locations import is_within, join, last
-from jax_ema._files.reading import values
 from jax_ema._files.reading.decision import Average
 
 

@@ -5,13 +5,13 @@ import dataclasses
 import re
 from collections.abc import Collection, Iterable
 
+from jax_ema._base import keywords
 from jax_ema._base.errors import describe, listing
 from jax_ema._base.weights import wrappers
 from jax_ema._base.weights.tensors import Tensors
-from jax_ema._files.index import keywords
 from jax_ema._files.index.candidates import Candidate
-from jax_ema._files.index.claims import Claim
 from jax_ema._files.index.locations import is_within, join, parent
+from jax_ema._files.layouts.claims import Claim
 from jax_ema._files.reading.model_names import NamesNeeded
 
 Fits = dict[str, list[str]]  # For each dot-free key, the names that it could stand for.

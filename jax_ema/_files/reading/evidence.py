@@ -5,11 +5,10 @@ import functools
 from collections.abc import Mapping
 
 from jax_ema._base.errors import CheckpointError
-from jax_ema._files.index import holders
 from jax_ema._files.index.candidates import Candidate
-from jax_ema._files.index.claims import Claim, Finding, Ground, Sole
 from jax_ema._files.index.index import Index
-from jax_ema._files.layouts import table
+from jax_ema._files.layouts import holders, table
+from jax_ema._files.layouts.claims import Claim, Finding, Ground, Sole
 from jax_ema._files.optimizers import optimizer_states
 from jax_ema._files.reading import (
     file_name_claims,

@@ -3,14 +3,15 @@
 import re
 from collections.abc import Iterator
 
+from jax_ema._base import keywords
 from jax_ema._base.errors import CheckpointError
-from jax_ema._files.index import keywords, siblings
+from jax_ema._files.index import siblings, values
 from jax_ema._files.index.candidates import Candidate
-from jax_ema._files.index.claims import Claim, Copies, Ground
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import last
+from jax_ema._files.layouts.claims import Claim, Copies, Ground
 from jax_ema._files.optimizers import optimizer_states
-from jax_ema._files.reading import mirrors, usual_weights, values
+from jax_ema._files.reading import mirrors, usual_weights
 from jax_ema._files.storage import addresses
 
 # A name's words and numbers. A rate beside the word "ema" is one of them.

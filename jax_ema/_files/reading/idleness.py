@@ -6,9 +6,9 @@ import numpy as np
 
 from jax_ema._base.errors import CheckpointError, listing
 from jax_ema._base.weights import order
-from jax_ema._files.index.claims import Ground
+from jax_ema._files.index import values
+from jax_ema._files.layouts.claims import Ground
 from jax_ema._files.optimizers import optimizer_states
-from jax_ema._files.reading import values
 from jax_ema._files.reading.decision import Average
 
 _VOUCHED_FOR = (Ground.CALLER, Ground.METADATA)

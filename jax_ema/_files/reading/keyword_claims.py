@@ -5,10 +5,9 @@ import dataclasses
 import re
 from collections.abc import Iterable, Iterator
 
+from jax_ema._base import keywords
 from jax_ema._base.weights import order
-from jax_ema._files.index import holders, keywords
 from jax_ema._files.index.candidates import Candidate
-from jax_ema._files.index.claims import Bookkeeping, Claim, Copies, Ground
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import (
     holds_any,
@@ -21,6 +20,8 @@ from jax_ema._files.index.locations import (
     parent,
     relative,
 )
+from jax_ema._files.layouts import holders
+from jax_ema._files.layouts.claims import Bookkeeping, Claim, Copies, Ground
 from jax_ema._files.optimizers import optimizer_states
 from jax_ema._files.reading import adapter_claims, mirrors, partners, usual_weights
 

@@ -2,10 +2,10 @@
 
 import dataclasses
 
-from jax_ema._files.index.claims import Claim, Finding
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import join
 from jax_ema._files.layouts import table
+from jax_ema._files.layouts.claims import Claim, Finding
 from jax_ema._files.reading import networks, partners
 
 

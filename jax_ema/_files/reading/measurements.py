@@ -5,11 +5,12 @@ import functools
 
 from jax_ema._base.errors import CheckpointError
 from jax_ema._base.weights import order
-from jax_ema._files.index.claims import Copies
-from jax_ema._files.reading import direction, values
-from jax_ema._files.reading.direction import Lead
+from jax_ema._files.index import values
+from jax_ema._files.index.values import Copy, Likeness, Sample
+from jax_ema._files.layouts.claims import Copies
+from jax_ema._files.optimizers import direction
+from jax_ema._files.optimizers.direction import Lead
 from jax_ema._files.reading.name_recovery import NamedCopies
-from jax_ema._files.reading.values import Copy, Likeness, Sample
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,14 +3,14 @@
 import dataclasses
 import itertools
 
+from jax_ema._base import keywords
 from jax_ema._base.weights import order
-from jax_ema._files.index import keywords
+from jax_ema._files.index import values
 from jax_ema._files.index.candidates import Candidate
-from jax_ema._files.index.claims import Aside, Copies
 from jax_ema._files.index.locations import last, parent
-from jax_ema._files.reading import values
+from jax_ema._files.index.values import Copy
+from jax_ema._files.layouts.claims import Aside, Copies
 from jax_ema._files.reading.decision import Average
-from jax_ema._files.reading.values import Copy
 
 # So much is compared while a file is opened, in a fraction of a second. The rest waits for `ema()`.
 _PROOF_BYTES, _REMOTE_PROOF_BYTES = 2**27, 2**16

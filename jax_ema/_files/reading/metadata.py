@@ -8,10 +8,10 @@ from jax_ema._base.weights import wrappers
 from jax_ema._base.weights.tensors import Tensor, Tensors
 from jax_ema._base.weights.weights import Framework, Role
 from jax_ema._files.index.candidates import Candidate
-from jax_ema._files.index.claims import Bookkeeping, Claim, Finding, Ground, Sole
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import join, with_dots
 from jax_ema._files.layouts import table
+from jax_ema._files.layouts.claims import Bookkeeping, Claim, Finding, Ground, Sole
 from jax_ema._files.reading import layout_claims, partners
 from jax_ema._files.storage import spans
 

@@ -9,8 +9,8 @@ from jax_ema._base.errors import CheckpointError, differences
 from jax_ema._base.weights import folds, fragments, order, ties, wrappers
 from jax_ema._base.weights.tensors import Tensors
 from jax_ema._files.index.candidates import Candidate
-from jax_ema._files.index.claims import Copies
 from jax_ema._files.index.locations import with_dots
+from jax_ema._files.layouts.claims import Copies
 from jax_ema._files.reading import dot_free, nameless_lists
 from jax_ema._files.reading.model_names import Names
 

@@ -10,8 +10,8 @@ import numpy as np
 from jax_ema._base.errors import CheckpointError, differences, listing
 from jax_ema._base.weights import order
 from jax_ema._base.weights.tensors import Shape, Tensor, Tensors
+from jax_ema._files.index import values
 from jax_ema._files.optimizers import param_order
-from jax_ema._files.reading import values
 from jax_ema._files.reading.model_names import Names, NamesNeeded
 
 _PASS_LIKE = "Pass like= (--like), the names of the averaged parameters in their order"

@@ -4,14 +4,15 @@ import collections
 import itertools
 from collections.abc import Iterator
 
+from jax_ema._base import keywords
 from jax_ema._base.weights.tensors import Tensor
-from jax_ema._files.index import keywords
+from jax_ema._files.index import values
 from jax_ema._files.index.candidates import Candidate
-from jax_ema._files.index.claims import Claim, Copies, Ground
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import holds_any, is_within_any, join, last
-from jax_ema._files.optimizers import optimizer_states
-from jax_ema._files.reading import direction, mirrors, usual_weights, values
+from jax_ema._files.layouts.claims import Claim, Copies, Ground
+from jax_ema._files.optimizers import direction, optimizer_states
+from jax_ema._files.reading import mirrors, usual_weights
 
 _DEPTH = 5  # A model lies no deeper than this.
 _MOST_COPIES = 4  # Each is held against each other.

@@ -14,17 +14,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jax_ema._base import keywords
 from jax_ema._base.errors import CheckpointError, listing
 from jax_ema._base.weights.tensors import Tensor, Tensors
-from jax_ema._files.index import keywords, neighbours, nesting
+from jax_ema._files.index import neighbours, nesting, values
 from jax_ema._files.index.candidates import Candidate
-from jax_ema._files.index.claims import Aside, Claim, Copies, Piece
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import is_within, is_within_any, last
-from jax_ema._files.optimizers import optimizer_states
-from jax_ema._files.reading import direction, values
-from jax_ema._files.reading.direction import Strength
-from jax_ema._files.reading.values import Likeness, Sample
+from jax_ema._files.index.values import Likeness, Sample
+from jax_ema._files.layouts.claims import Aside, Claim, Copies, Piece
+from jax_ema._files.optimizers import direction, optimizer_states
+from jax_ema._files.optimizers.direction import Strength
 
 _TRAINED_WORDS = frozenset({"student", "online", "policy"})
 _FARTHER = 2.0  # In squared distance from the average. Less could be the chance of a sample.

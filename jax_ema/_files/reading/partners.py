@@ -7,10 +7,10 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from jax_ema._base import keywords
 from jax_ema._base.weights import order, wrappers
-from jax_ema._files.index import holders, keywords
+from jax_ema._files.index import values
 from jax_ema._files.index.candidates import Candidate
-from jax_ema._files.index.claims import Claim, Ground
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import (
     holds_any,
@@ -21,10 +21,12 @@ from jax_ema._files.index.locations import (
     parent,
     relative,
 )
-from jax_ema._files.optimizers import optimizer_states
-from jax_ema._files.reading import direction, dot_free, mirrors, nameless_lists, networks, values
+from jax_ema._files.index.values import Likeness
+from jax_ema._files.layouts import holders
+from jax_ema._files.layouts.claims import Claim, Ground
+from jax_ema._files.optimizers import direction, optimizer_states
+from jax_ema._files.reading import dot_free, mirrors, nameless_lists, networks
 from jax_ema._files.reading.measurements import Measurement
-from jax_ema._files.reading.values import Likeness
 
 _MOST_NEIGHBOURS = 50  # A dict with more entries than this lists layers, and no models.
 _MOST_FITS = 8

@@ -5,15 +5,15 @@ import contextlib
 import dataclasses
 from collections.abc import Iterable, Iterator
 
+from jax_ema._base import keywords
 from jax_ema._base.errors import CheckpointError
 from jax_ema._base.weights.tensors import Tensor, Unreadable
-from jax_ema._files.index import keywords
+from jax_ema._files.index import values
 from jax_ema._files.index.candidates import Candidate
-from jax_ema._files.index.claims import Aside, PartRole
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import list_prefixes, parent, relative
+from jax_ema._files.layouts.claims import Aside, PartRole
 from jax_ema._files.optimizers import optimizer_states
-from jax_ema._files.reading import values
 from jax_ema._files.reading.decision import Average, Decision
 
 _MOST_LOOSE = 8  # More lone tensors than this in one dict are shown as one part.

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from jax_ema._base import keywords
 from jax_ema._base.errors import CheckpointError
 from jax_ema._base.weights import dtypes
 from jax_ema._base.weights.tensors import Tensor, Tensors
 from jax_ema._files.formats.contents import Contents
-from jax_ema._files.index import keywords
+from jax_ema._files.index import values
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import last
-from jax_ema._files.reading import values
 
 _LOOKS, _LOOK_BYTES = 8, 2**22  # How many leaves are sampled, and how large one may be.
 _CONSIDERED = 1024

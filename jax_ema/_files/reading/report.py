@@ -10,8 +10,8 @@ from jax_ema._base.errors import CheckpointError
 from jax_ema._base.weights import wrappers
 from jax_ema._files.index import siblings
 from jax_ema._files.index.candidates import Candidate
-from jax_ema._files.index.claims import Bookkeeping
 from jax_ema._files.layouts import table
+from jax_ema._files.layouts.claims import Bookkeeping
 from jax_ema._files.optimizers import chain_source, optimizer_states
 from jax_ema._files.optimizers.optimizer_states import Optimizer
 from jax_ema._files.reading import (

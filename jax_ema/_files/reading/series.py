@@ -11,8 +11,8 @@ from jax_ema._base.weights import dtypes, progress
 from jax_ema._base.weights.tensors import Shape
 from jax_ema._files.formats import folder_format, shards
 from jax_ema._files.formats.orbax import folders
+from jax_ema._files.index import values
 from jax_ema._files.optimizers import optimizer_states
-from jax_ema._files.reading import values
 from jax_ema._files.reading.checkpoint import Checkpoint
 from jax_ema._files.reading.decide import decide
 from jax_ema._files.reading.evidence import Evidence

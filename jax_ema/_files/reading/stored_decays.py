@@ -3,7 +3,7 @@
 import dataclasses
 import re
 
-from jax_ema._files.index import keywords
+from jax_ema._base import keywords
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import join, last
 from jax_ema._files.optimizers import chain_source

@@ -1,7 +1,7 @@
 """The weights that the keys alone point to, in a checkpoint that has no sure average."""
 
+from jax_ema._base import keywords
 from jax_ema._base.errors import CheckpointError
-from jax_ema._files.index import keywords
 from jax_ema._files.index.candidates import Candidate, is_weight
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import (

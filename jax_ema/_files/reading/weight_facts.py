@@ -14,9 +14,9 @@ from jax_ema._files.formats import prefetching
 from jax_ema._files.formats.contents import Contents
 from jax_ema._files.index import nesting
 from jax_ema._files.index.candidates import Candidate
-from jax_ema._files.index.claims import Sole
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import is_within_any, last, relative
+from jax_ema._files.layouts.claims import Sole
 from jax_ema._files.optimizers import optimizer_states
 from jax_ema._files.reading import adapter_settings, metadata, name_recovery
 from jax_ema._files.reading.decision import Average, Decision, read_stored_names

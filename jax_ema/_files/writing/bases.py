@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from jax_ema._base import keywords
 from jax_ema._base.errors import warn
 from jax_ema._base.weights import adapters, overlays
 from jax_ema._base.weights.tensors import Tensors
 from jax_ema._base.weights.weights import Origin, Weights, as_weights
 from jax_ema._files.formats import folder_format, pipelines
-from jax_ema._files.index import keywords
 from jax_ema._files.reading import adapter_settings
 from jax_ema._files.reading.checkpoint import Checkpoint
 from jax_ema._files.reading.reading import read

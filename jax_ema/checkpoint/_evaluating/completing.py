@@ -8,11 +8,12 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+from jax_ema._base import keywords
 from jax_ema._base.errors import CheckpointError, listing
 from jax_ema._base.weights.tensors import Tensor, Tensors
-from jax_ema._files.index import keywords, neighbours
-from jax_ema._files.index.claims import Piece
+from jax_ema._files.index import neighbours
 from jax_ema._files.index.locations import join, last
+from jax_ema._files.layouts.claims import Piece
 from jax_ema._files.reading import weight_facts
 from jax_ema._files.reading.networks import Options, list_trained
 from jax_ema._trees import covering, paths, placement

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from jax_ema._base.errors import CheckpointError
-from jax_ema._files.index.claims import Ground
+from jax_ema._files.layouts.claims import Ground
 from jax_ema._files.reading.checkpoint import Checkpoint
 from jax_ema._files.reading.decision import Average
 from jax_ema._trees import covering, paths

@@ -5,8 +5,8 @@ import dataclasses
 from jax_ema._base.errors import CheckpointError, listing
 from jax_ema._base.weights.tensors import Tensor, Tensors
 from jax_ema._files.index.candidates import Candidate
-from jax_ema._files.index.claims import Piece
 from jax_ema._files.index.locations import join
+from jax_ema._files.layouts.claims import Piece
 from jax_ema._files.reading.decision import Average
 from jax_ema._files.reading.networks import Options
 from jax_ema._trees import covering

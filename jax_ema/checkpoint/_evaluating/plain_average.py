@@ -9,8 +9,8 @@ from jax_ema._base.weights.tensors import Tensors
 from jax_ema._base.weights.weights import Origin, Weights
 from jax_ema._files.index import nesting
 from jax_ema._files.index.candidates import Candidate
-from jax_ema._files.index.claims import Piece
 from jax_ema._files.index.locations import join, last, parent
+from jax_ema._files.layouts.claims import Piece
 from jax_ema._files.reading.networks import Options, list_trained
 from jax_ema.checkpoint._evaluating.pieces import list_stored, take
 

@@ -6,9 +6,9 @@ One optimizer often trains them all. Together they are one model, with each key 
 import dataclasses
 from collections.abc import Collection, Mapping
 
+from jax_ema._base import keywords
 from jax_ema._base.weights.tensors import Tensor, Tensors
 from jax_ema._base.weights.weights import Weights
-from jax_ema._files.index import keywords
 from jax_ema._files.index.candidates import Candidate
 from jax_ema._files.index.locations import is_within_any, last, parent
 from jax_ema._files.optimizers import optimizer_states

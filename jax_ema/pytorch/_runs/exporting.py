@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from flax import nnx
 
+from jax_ema._base import keywords
 from jax_ema._base.errors import CheckpointError, listing
 from jax_ema._base.weights import folds, ties
 from jax_ema._base.weights.tensors import Tensors
 from jax_ema._core import decay, readers, taking
 from jax_ema._core import state as states
 from jax_ema._files.formats.torch import dcp
-from jax_ema._files.index import keywords
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import is_within_any, last, parent, parse
 from jax_ema._files.optimizers import optimizer_states

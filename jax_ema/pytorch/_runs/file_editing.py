@@ -4,10 +4,10 @@ import collections
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 
+from jax_ema._base import keywords
 from jax_ema._base.errors import CheckpointError
 from jax_ema._base.weights import wrappers
 from jax_ema._base.weights.tensors import Tensor, Tensors
-from jax_ema._files.index import keywords
 from jax_ema._files.index.candidates import Candidate
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import holds_any, is_within_any, last, list_prefixes, parent

@@ -8,9 +8,9 @@ import numpy as np
 
 from jax_ema._base.errors import CheckpointError
 from jax_ema._base.weights.tensors import Shape, Tensor
+from jax_ema._files.index import values
 from jax_ema._files.optimizers import param_order
 from jax_ema._files.optimizers.optimizer_states import Optimizer
-from jax_ema._files.reading import values
 from jax_ema.pytorch._runs.changes import Difference, show_names
 from jax_ema.pytorch._runs.torch_run import Parameter, TorchRun
 from jax_ema.pytorch._runs.tx_probe import Probe

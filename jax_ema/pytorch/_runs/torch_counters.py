@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable
 
-from jax_ema._files.index import keywords
+from jax_ema._base import keywords
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import is_within_any, join, parent
 from jax_ema._files.optimizers import optimizer_states

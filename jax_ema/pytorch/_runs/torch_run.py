@@ -15,9 +15,9 @@ from jax_ema._base.weights.tensors import Tensor, Tensors
 from jax_ema._base.weights.weights import Weights
 from jax_ema._files.formats.torch import zero
 from jax_ema._files.index.candidates import Candidate
-from jax_ema._files.index.claims import Bookkeeping
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import last
+from jax_ema._files.layouts.claims import Bookkeeping
 from jax_ema._files.optimizers import chain_source, optimizer_states, param_order
 from jax_ema._files.optimizers.optimizer_states import Group, Optimizer
 from jax_ema._files.reading import name_recovery

@@ -16,12 +16,12 @@ import numpy as np
 
 from jax_ema._base.weights import order, wrappers
 from jax_ema._base.weights.tensors import Tensor
+from jax_ema._files.index import values
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import is_within, with_dots
+from jax_ema._files.index.values import Copy
 from jax_ema._files.optimizers import optimizer_states
 from jax_ema._files.optimizers.optimizer_states import Optimizer
-from jax_ema._files.reading import values
-from jax_ema._files.reading.values import Copy
 
 _FIRST_MOMENTS = ("exp_avg", "momentum_buffer", "mu", "trace", "grad_ema", "momentum")
 _SECOND_MOMENTS = ("exp_avg_sq", "nu", "grad_sq_ema")

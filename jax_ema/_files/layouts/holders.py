@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Iterator
 
-from jax_ema._files.index import keywords
+from jax_ema._base import keywords
 from jax_ema._files.index.candidates import Candidate
-from jax_ema._files.index.claims import Bookkeeping, Claim, Copies, Naming
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import join, last, parent, relative
+from jax_ema._files.layouts.claims import Bookkeeping, Claim, Copies, Naming
 
 _EXTRA_STATE = "_extra_state"  # Where a module keeps what is no tensor.
 
