@@ -16,8 +16,8 @@ PACKAGE = Path(jax_ema.__file__).parent
 # In each folder, a part may import only the parts that are listed before it.
 ORDERS = {
     "": "_base _trees _core schedules presets _files checkpoint pytorch posthoc _cli __main__",
-    "_files": "storage formats index optimizers layouts reading writing",
-    "checkpoint": "_filling _restoring _evaluating",
+    "_files": "storage formats index optimizers saved_run layouts reading writing",
+    "checkpoint": "_saving _filling _restoring _evaluating",
     "pytorch": "_converting _compare _runs _find_rules",
 }
 # What a part may not import, although the order would allow it.

@@ -100,6 +100,22 @@ def write_everything(folder):
     write_marked_links(folder)
     write_empty_array_and_courses(folder)
     write_notes(folder)
+    write_network_and_stride(folder)
+
+
+def write_network_and_stride(folder):
+    """Two networks that only a note tells apart, and an average that acts on every second call."""
+    run = stepped("masked", new_run("masked"))
+    other = run["params"] | {"bias": jnp.full(2, 1.0)}
+    tree = {"a": other, "b": run["params"], "opt_state": run["opt_state"]}
+    checkpoint.save(folder / "two_networks", tree, online="b")
+    average = jax_ema.averager(jax_ema.presets.mmengine(0.5, interval=2))
+    state = average.init({"w": jnp.zeros(2)})
+    for count in range(1, 6):
+        state = average.update({"w": jnp.full(2, 4.0 * count)}, state)
+        if count in (3, 5):
+            checkpoint.save(folder / f"skipping/{count}", {"average": state})
+    (folder / "averager.pkl").write_bytes(pickle.dumps(jax.device_get(state), protocol=4))
 
 
 NOTED = ["noted.pt", "noted", "noted.safetensors"]
@@ -297,6 +313,27 @@ def test_stored_notes(stored, name, tmp_path):
     with safetensors.safe_open(tmp_path / "out.safetensors", "np") as file:
         assert file.metadata()["ss_steps"] == "800"
         np.testing.assert_array_equal(file.get_tensor("a.weight"), TABLE)
+
+
+@pytest.mark.parametrize("stored", ARCHIVES[7:], ids=lambda p: p.name, indirect=True)
+def test_a_stored_network_and_stride(stored):
+    assert_close(checkpoint.load_ema(stored / "two_networks")["bias"], 12)
+    rule = jax_ema.presets.mmengine(0.5, interval=2)
+    assert_close(posthoc.reconstruct(stored / "skipping", rule)["w"], 14)
+    assert_close(checkpoint.load_ema(stored / "averager.pkl")["w"], 14)
+    assert_close(jax_ema.ema_params(pickle.loads((stored / "averager.pkl").read_bytes()))["w"], 14)
+
+
+def test_a_released_pickle_under_shard_over_has_two_arguments():
+    fields = tuple(jax_ema.averager().init({"w": jnp.ones(2)}))
+
+    class Released:
+        def __reduce__(self):
+            return jax_ema._core.state._unpickle, (("data",), fields)
+
+    assert_close(
+        jax_ema.ema_params(pickle.loads(pickle.dumps(Released())), {"w": jnp.ones(2)}), {"w": 1}
+    )
 
 
 if __name__ == "__main__":

@@ -9,11 +9,14 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jax_ema._base.state_fields import AVERAGES, IS_AVERAGER
+
 MISPLACED = (
     "jax_ema.ema is not the last thing that changes the updates, so it averaged weights that the "
     "model never had. Make it the last link of the outermost chain."
 )
-_LINK_FIELD = "weight_ema"
+# NNX keeps no class of a state, so there only the key can say where an optimizer's begins.
+OPTIMIZER_KEYS = ("opt_state", "opt_states")
 # Where a wrapper keeps the state of a transformation whose updates it passes on, as `masked`,
 # `partition`, `MultiSteps`, `apply_if_finite` and `inject_hyperparams` do.
 _PASSING_FIELDS = frozenset({"inner_state", "inner_states", "inner_opt_state"})
@@ -26,7 +29,7 @@ _MOMENT_FIELDS = frozenset(
     {"mu", "nu", "trace", "m", "v", "sum_of_squares", "e_g", "step_sizes", "diff_params_memory"}
 )
 # A stored state of Optax's has one of these fields, or else exactly one of these sets of them.
-_TELLING_FIELDS = _WRAPPER_FIELDS | _WATCHING_FIELDS | {_LINK_FIELD, "count", "is_initial_step"}
+_TELLING_FIELDS = _WRAPPER_FIELDS | _WATCHING_FIELDS | {AVERAGES, "count", "is_initial_step"}
 _COUNTLESS_STATES = [
     frozenset(fields.split())
     for fields in (
@@ -36,6 +39,13 @@ _COUNTLESS_STATES = [
 ]
 
 
+def has_state_class(node: Any) -> bool:
+    """Whether a live node is a state of Optax's or ours. `lookahead` has a class for weights."""
+    library, name = type(node).__module__.partition(".")[0], type(node).__name__
+    is_other = name in ("LookaheadParams", "MaskedNode")
+    return isinstance(node, tuple) and library in ("optax", "jax_ema") and not is_other
+
+
 def find_culprit(nodes: Sequence[Any], keys: Sequence[str]) -> int | None:
     """The depth of the chain or wrapper that acts after a link, or None if the link is last.
 
@@ -43,6 +53,8 @@ def find_culprit(nodes: Sequence[Any], keys: Sequence[str]) -> int | None:
         nodes: The way from a tree's root down to the link's state, with both ends.
         keys: The key that leads from each of those to the next.
     """
+    if _is_averager(nodes[-1]):
+        return None
     form = _Form(has_classes=isinstance(nodes[-1], tuple))
     for depth, (node, key) in enumerate(zip(nodes, keys, strict=False)):
         if key in _CHANGING_FIELDS or form.is_followed(node, key):
@@ -57,6 +69,33 @@ def _starts_nnx_chain(chain: Any, keys: Sequence[str]) -> bool:
     return isinstance(chain, Mapping) and set(keys) == {"0"}
 
 
+def _is_averager(node: Any) -> bool:
+    """The reader of pickles keeps the class's word as an entry."""
+    return IS_AVERAGER in node if isinstance(node, Mapping) else getattr(node, IS_AVERAGER, False)
+
+
+def _list_fields(node: Any) -> Mapping[str, Any]:
+    if isinstance(node, tuple) and hasattr(node, "_asdict"):
+        fields: Mapping[str, Any] = node._asdict()
+        return fields
+    if dataclasses.is_dataclass(node):
+        return {field.name: getattr(node, field.name, None) for field in dataclasses.fields(node)}
+    return node if isinstance(node, Mapping) else {}
+
+
+def _is_link(node: Any) -> bool:
+    return AVERAGES in _list_fields(node)
+
+
+def _list_wrapped(node: Any) -> list[Any]:
+    wrapped = []
+    for field, inner in _list_fields(node).items():
+        if field in _WRAPPER_FIELDS:
+            is_several = field == "inner_states" and isinstance(inner, Mapping)
+            wrapped += list(inner.values()) if is_several else [inner]
+    return wrapped
+
+
 @dataclasses.dataclass(frozen=True)
 class _Form:
     has_classes: bool
@@ -64,15 +103,25 @@ class _Form:
     def is_followed(self, node: Any, key: str) -> bool:
         """Whether the node is a chain, in which this member's updates are changed further."""
         members = self._list_members(node)
-        if key not in members or not all(map(self._is_state, members.values())):
+        if key not in members or not all(map(self._may_be_state, members.values())):
             return False  # Such as a scan's carry, which has the weights too.
-        own, *after = list(members.values())[list(members).index(key) :]
-        is_wrapper = not _WRAPPER_FIELDS.isdisjoint(self._list_fields(own))
-        if not (self._is_link(own) or is_wrapper or self._list_members(own)):
+        states, position = list(members.values()), list(members).index(key)
+        before, (own, *after) = states[:position], states[position:]
+        is_wrapper = not _WRAPPER_FIELDS.isdisjoint(_list_fields(own))
+        if not (_is_link(own) or is_wrapper or self._list_members(own)):
             return False  # The caller's own training state.
         changing = [member for member in after if not self._passes_updates(member)]
-        # Nobody chains two whole optimizers, so those are a pair, as a GAN has.
-        return bool(changing) and not all(map(self._is_optimizer, (own, *changing)))
+        return bool(changing) and not self._are_apart(before, own, changing)
+
+    def _are_apart(self, before: list[Any], own: Any, after: list[Any]) -> bool:
+        """Whether a tuple only holds a whole optimizer beside others, or the caller's states.
+
+        Nobody chains two whole optimizers, so those are a pair, as a GAN has.
+        """
+        others = [member for member in after if not self._is_optimizer(member)]
+        if others:
+            others += [member for member in before if not self._is_optimizer(member)]
+        return self._is_optimizer(own) and all(map(self._is_callers, others))
 
     def _list_members(self, node: Any) -> dict[str, Any]:
         """The states in a chain, by their keys. Any other node has none."""
@@ -87,48 +136,46 @@ class _Form:
             }
         return {}
 
-    def _list_fields(self, node: Any) -> Mapping[str, Any]:
-        if isinstance(node, tuple) and hasattr(node, "_asdict"):
-            fields: Mapping[str, Any] = node._asdict()
-            return fields
-        return node if isinstance(node, Mapping) and not self.has_classes else {}
-
-    def _is_state(self, node: Any) -> bool:
+    def _may_be_state(self, node: Any) -> bool:
         """Whether it can be the state of a gradient transformation."""
         if members := self._list_members(node):
-            return all(map(self._is_state, members.values()))
+            return all(map(self._may_be_state, members.values()))
+        if _is_averager(node):
+            return False
         if isinstance(node, tuple):
-            return not node or type(node).__name__.endswith("State")
-        if self.has_classes or not isinstance(node, Mapping):
-            return not self.has_classes and (node is None or (type(node) is list and not node))
-        return not _TELLING_FIELDS.isdisjoint(node) or frozenset(node) in _COUNTLESS_STATES
+            return not node or has_state_class(node) or type(node).__name__.endswith("State")
+        if fields := _list_fields(node):
+            return not _TELLING_FIELDS.isdisjoint(fields) or frozenset(fields) in _COUNTLESS_STATES
+        return not self.has_classes and (node is None or isinstance(node, list | Mapping))
 
-    def _is_link(self, node: Any) -> bool:
-        return _LINK_FIELD in self._list_fields(node)
+    def _is_callers(self, node: Any) -> bool:
+        """Whether a live node is the caller's own, as an environment's state is.
 
-    def _list_wrapped(self, node: Any) -> list[Any]:
-        wrapped = []
-        for field, inner in self._list_fields(node).items():
-            if field in _WRAPPER_FIELDS:
-                is_several = field == "inner_states" and isinstance(inner, Mapping)
-                wrapped += list(inner.values()) if is_several else [inner]
-        return wrapped
+        A named tuple with no more than an optimizer's usual fields is a transformation's.
+        """
+        if not self.has_classes or has_state_class(node):
+            return False
+        if members := self._list_members(node):
+            return all(map(self._is_callers, members.values()))
+        fields = _list_fields(node).keys()
+        is_usual = fields <= {"count", *_MOMENT_FIELDS} or not _WRAPPER_FIELDS.isdisjoint(fields)
+        return not (isinstance(node, tuple) and is_usual)
 
     def _passes_updates(self, node: Any) -> bool:
-        fields = self._list_fields(node)
-        if self._is_link(node) or not _WATCHING_FIELDS.isdisjoint(fields):
+        fields = _list_fields(node)
+        if _is_link(node) or not _WATCHING_FIELDS.isdisjoint(fields):
             return True
         is_passing = fields.keys() <= {"inner_state", "inner_states"} or "hyperparams" in fields
-        inner = self._list_wrapped(node) if is_passing else []
+        inner = _list_wrapped(node) if is_passing else []
         inner += self._list_members(node).values()
         return bool(inner) and all(map(self._passes_updates, inner))
 
     def _is_optimizer(self, node: Any) -> bool:
         """Whether it holds a whole optimizer: a chain with moments, or the two states of `sgd`."""
         members = list(self._list_members(node).values())
-        if any(map(self._is_optimizer, members + self._list_wrapped(node))):
+        if any(map(self._is_optimizer, members + _list_wrapped(node))):
             return True
-        others = [member for member in members if not self._is_link(member)]
-        fields = {field for member in others for field in self._list_fields(member)}
+        others = [member for member in members if not _is_link(member)]
+        fields = {field for member in others for field in _list_fields(member)}
         is_sgd = len(members) == len(others) == 2 and fields <= {"count"}
         return is_sgd or (len(others) > 1 and not _MOMENT_FIELDS.isdisjoint(fields))

@@ -13,7 +13,7 @@ from jax_ema._cli import display, inputs
 from jax_ema._cli.display import ROLES
 from jax_ema._cli.sources import Reading, read_names, with_reading_flags
 from jax_ema._files.layouts import table
-from jax_ema._files.reading import adapter_settings, report, series
+from jax_ema._files.reading import adapter_settings, report, series_steps
 from jax_ema._files.storage import addresses
 
 app = typer.Typer(
@@ -212,7 +212,7 @@ def merge(
     parts = inputs.parse_shares(shares, decay, last or len(sources))
     opened = inputs.read_merged(sources, last, reading)
     if shares is None and last is None:
-        opened = series.sort_by_step(opened)
+        opened = series_steps.sort_by_step(opened)
     sources = [path for path, _ in opened]
     taken = [inputs.take(ckpt, weights, name, buffers) for _, ckpt in opened]
     taken = [adapter_settings.add_given(one, adapter_config) for one in taken]

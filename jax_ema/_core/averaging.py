@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jax_ema._base.state_fields import FRESH, NEW_MARK, OFFLOADED
 from jax_ema._core import blend, decay, masks, splitting, timing
 from jax_ema._core import state as states
 from jax_ema._core.decay import Schedule, standard_promotion
 from jax_ema._core.splitting import Axes, Split
-from jax_ema._core.state import FRESH, OFFLOADED, WeightEmaState
+from jax_ema._core.state import WeightEmaState
 from jax_ema._trees import paths, placement, rounding
 from jax_ema._trees.paths import Path
 
@@ -51,7 +52,7 @@ class Averaging:
             if self.compensated:
                 floats = {path: w for path, w in weights.items() if blend.is_averaged(w)}
                 residuals[name] = self._store(tree, floats, self._first_residual)
-        return states.make_class(self.shard_over)(
+        return states.make_class(self.shard_over, not is_link)(
             weight_ema=averages, residual=residuals, **self._first_scalars(weights, is_link)
         )
 
@@ -76,7 +77,7 @@ class Averaging:
         Left uncommitted, they would compile the step twice, and Orbax would restore them onto a
         single device.
         """
-        first = FRESH | {"filled_residual": states.NEW_MARK} if is_link else FRESH
+        first = FRESH | {"filled_residual": NEW_MARK} if is_link else FRESH
         fresh = {field: dict.fromkeys(self.schedules, np.float32(v)) for field, v in first.items()}
         scalars = {"count": np.int32(0), **fresh, **self.list_settings()}
         if (everywhere := placement.replicated(weights.values())) is None:

@@ -79,6 +79,12 @@ def rates64(schedule: Schedule, counts: np.ndarray) -> np.ndarray:
     return rates
 
 
+def find_stride(schedule: Schedule) -> Any:
+    """The calls from one on which it acts to the next; 0 if the caller's own code decides that."""
+    is_callers = schedule._function is not None or is_traced(schedule._constant)
+    return 0 if is_callers else schedule._stride
+
+
 def check_ends(schedule: Schedule) -> None:
     """Raises if the caller's own function starts at a bad decay, or levels off at one.
 

@@ -127,8 +127,8 @@ def averager(
 ) -> Averager:
     """Averages any pytree outside an optimizer, such as a teacher network or batch statistics.
 
-    The arguments, the rule and the state are those of `ema`. The average starts as a copy of the
-    tree that `init` is given.
+    The arguments, the rule and the state's fields are those of `ema`. The average starts as a copy
+    of the tree that `init` is given.
 
     >>> import jax.numpy as jnp, jax_ema
     >>> average = jax_ema.averager(0.75)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_ema._base.state_fields import NEW_MARK, TREES
 from jax_ema._core import blend, readers, taking
 from jax_ema._core import state as states
 from jax_ema._core.decay import standard_promotion
@@ -49,7 +50,7 @@ def ema_metrics(state: Any, params: Any = None, *, name: str | None = None) -> d
 
 
 def _read_scalars(fields: Mapping[str, Any], name: str) -> dict[str, jax.Array]:
-    leaves = paths.named({key: own for key, own in fields.items() if key not in states.TREES})
+    leaves = paths.named({key: own for key, own in fields.items() if key not in TREES})
 
     def read(*path: str) -> jax.Array:
         return jnp.asarray(placement.read_ref(leaves[paths.trim(path)]))
@@ -63,7 +64,7 @@ def _read_scalars(fields: Mapping[str, Any], name: str) -> dict[str, jax.Array]:
     return {
         "count": jnp.copy(count),  # The state's own buffer may be donated before it is logged.
         "decay": jnp.where(every == 1, read("last_decay", name), each_call),
-        "initial_share": jnp.where(mark < 0, mark / states.NEW_MARK, 0),
+        "initial_share": jnp.where(mark < 0, mark / NEW_MARK, 0),
     }
 
 

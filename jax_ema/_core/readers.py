@@ -1,13 +1,14 @@
 """Takes an average out of a state. Nothing is changed in place."""
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from jax_ema._base.errors import listing, warn
+from jax_ema._base.state_fields import AVERAGES
 from jax_ema._core import blend, streams, taking
 from jax_ema._core import state as states
 from jax_ema._core.splitting import Axes, Split
@@ -43,7 +44,7 @@ def ema_params(state: Any, like: Any = None, *, name: str | None = None) -> Any:
         name, found = taking.choose(state, name, levels)
         parts = align(state, weights, name, {at: levels[at] for at in found})
         _warn_of_other_names(state, weights, name, levels, parts)
-        return fill(like, parts)
+        return _fill(like, parts)
     name, found = taking.choose(state, name)
     links, axes = states.find(state), states.find_split(state)
     return merge_parts(
@@ -63,13 +64,13 @@ def align(state: Any, weights: Any, name: str, levels: Mapping[Path, str]) -> li
     links, axes, leaves = states.find(state), states.find_split(state), paths.named(weights)
     parts = []
     for at, level in levels.items():
-        part = _gather_traced(axes.get(at, ()), links[at][states.AVERAGES][name])
+        part = _gather_traced(axes.get(at, ()), links[at][AVERAGES][name])
         own = paths.below(leaves, (level,)) if level else leaves
         parts.append(_put_into(level, taking.start_with(own, links[at], name, part)))
     averaged = [".".join(path) for part in parts for path in paths.named(part)]
     if any(levels.values()) and len(set(averaged)) < len(averaged):
         raise states.explain_repeat(name, levels)
-    is_all = all(at in levels or name not in own[states.AVERAGES] for at, own in links.items())
+    is_all = all(at in levels or name not in own[AVERAGES] for at, own in links.items())
     return [*parts, dict.fromkeys(covering.list_other_collections(weights, averaged, is_all))]
 
 
@@ -100,8 +101,8 @@ def _warn_of_other_names(
     others = [
         (other, _put_into(level, part))
         for at, level in levels.items()
-        for other, part in links[at][states.AVERAGES].items()
-        if name not in links[at][states.AVERAGES]
+        for other, part in links[at][AVERAGES].items()
+        if name not in links[at][AVERAGES]
     ]
     wanted = paths.named(weights).keys() - leaves_of(parts).keys() if others else set()
     for other, part in others:
@@ -135,10 +136,8 @@ def ema_model(state: Any, model: Tree, *, name: str | None = None) -> Tree:
     return streams.fork(result, sum(map(states.read_count, states.find(state).values())))
 
 
-def fill(
-    like: Any, parts: Collection[Any], take: Callable[[Any, Any], Any] = placement.place_weight
-) -> Any:
-    """A copy of `like`, with `take(averaged leaf, like's leaf)` wherever the average has a leaf."""
+def _fill(like: Any, parts: Collection[Any]) -> Any:
+    """A copy of `like`, with the averaged leaves wherever the average has one."""
     like, join = paths.split_nnx(like)
     leaves = pair_leaves(like, parts, "like")
     averaged = leaves_of(parts)
@@ -148,7 +147,7 @@ def fill(
             "These leaves are not averaged, so `like` must hold their real values."
             + listing("abstract", map(paths.show, empty))
         )
-    new = {path: take(averaged[path], leaves[path]) for path in averaged}
+    new = {path: placement.place_weight(averaged[path], leaves[path]) for path in averaged}
     for path, leaf in leaves.items():
         if path not in averaged:
             new[path] = placement.place_like(placement.hold(leaf), leaf)

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from jax_ema._base.state_fields import AVERAGES, FRESH, RESIDUALS, SETTINGS
 from jax_ema._core import blend, decay, readers, taking
 from jax_ema._core import state as states
 from jax_ema._trees import covering, paths, placement, rounding
@@ -61,12 +62,12 @@ def _take_tree(state: Any, tree: Any, count: Any, name: str | None) -> Leaves:
     for at, part in parts.items():
         new |= states.list_full_average(at, name, count, {p: values[p] for p in paths.named(part)})
         for path, leaf in _list_residuals(links[at], name).items():
-            new[*at, states.RESIDUALS, name, *path] = np.zeros(leaf.shape, leaf.dtype)
+            new[*at, RESIDUALS, name, *path] = np.zeros(leaf.shape, leaf.dtype)
     return new
 
 
 def _list_residuals(fields: Mapping[str, Any], name: str) -> Leaves:
-    return paths.named(fields.get(states.RESIDUALS, {}).get(name))
+    return paths.named(fields.get(RESIDUALS, {}).get(name))
 
 
 def _take_state(state: Any, source: Any, name: str | None) -> Leaves:
@@ -88,9 +89,7 @@ def _take_average(state: Any, name: str, source: Any, their_name: str) -> Leaves
     """Each state of ours takes its scalars from the one that gives it the most leaves."""
     parts, links = states.choose(state, name)[1], states.find(state)
     wanted, their_links = readers.leaves_of(parts.values()), states.find(source)
-    outlines = {
-        at: paths.named(own[states.AVERAGES].get(their_name)) for at, own in their_links.items()
-    }
+    outlines = {at: paths.named(own[AVERAGES].get(their_name)) for at, own in their_links.items()}
     among = [at for at, leaves in outlines.items() if not wanted.keys().isdisjoint(leaves)]
     donors = taking.choose(source, their_name, among or None)[1]
 
@@ -109,9 +108,9 @@ def _take_average(state: Any, name: str, source: Any, their_name: str) -> Leaves
         new |= _take_scalars(at, name, their_links[donor], their_name)
         for path, leaf in leaves.items():
             average, lost = _store(values[path], carried.get(path), leaf.dtype, path in residuals)
-            new[*at, states.AVERAGES, name, *path] = average
+            new[*at, AVERAGES, name, *path] = average
             if path in residuals:
-                new[*at, states.RESIDUALS, name, *path] = lost
+                new[*at, RESIDUALS, name, *path] = lost
     return new
 
 
@@ -130,8 +129,8 @@ def _require_fit(wanted: Leaves, values: Leaves, parts: list[covering.Outline]) 
 
 def _take_scalars(at: Path, name: str, fields: Mapping[str, Any], their_name: str) -> Leaves:
     """The settings come too, since they are those of the average's last call."""
-    shared = {(*at, field): fields[field] for field in ("count", *states.SETTINGS)}
-    own = {(*at, field, name): fields[field][their_name] for field in states.FRESH}
+    shared = {(*at, field): fields[field] for field in ("count", *SETTINGS)}
+    own = {(*at, field, name): fields[field][their_name] for field in FRESH}
     return {path: jax.tree.leaves(node)[0] for path, node in (shared | own).items()}
 
 

@@ -2,23 +2,28 @@
 
 import functools
 from collections.abc import Container, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ema._base import state_fields
 from jax_ema._base.errors import listing
+from jax_ema._base.state_fields import (
+    AVERAGES,
+    FADED,
+    FRESH,
+    IS_AVERAGER,
+    NEW_MARK,
+    SET_MARK,
+    StateFields,
+)
 from jax_ema._trees import paths, placement
 from jax_ema._trees.paths import Path
 
-AVERAGES = "weight_ema"
-RESIDUALS = "residual"
-TREES = (AVERAGES, RESIDUALS)  # The fields that are shaped like the weights.
-SETTINGS = ("every", "start", "debias")
 
-
-class WeightEmaState(NamedTuple):
+class WeightEmaState(StateFields):
     """The state of `ema` and `averager`: a plain pytree of arrays.
 
     Attributes:
@@ -30,42 +35,36 @@ class WeightEmaState(NamedTuple):
         filled: Each average's share that came from updates, which `debias` divides by.
         filled_residual: The rounding error of `filled`. A tiny positive one marks a set value, and
             a tiny negative one the initial weights. A mark fades as its share of the average does.
+            After that, it notes how often the schedule acts.
         every: The setting of the last call, as are `start`, `debias` and `offload`.
     """
 
-    count: jax.Array  # type: ignore[assignment]
-    weight_ema: dict[str, Any]
-    residual: dict[str, Any]
-    last_decay: dict[str, jax.Array]
-    last_rate: dict[str, jax.Array]
-    filled: dict[str, jax.Array]
-    filled_residual: dict[str, jax.Array]
-    every: jax.Array
-    start: jax.Array
-    debias: jax.Array
-    offload: jax.Array
+    __slots__ = ()
 
 
 @functools.cache
-def make_class(axes: tuple[str, ...]) -> type[WeightEmaState]:
-    """The state's class under `shard_over=axes`.
+def make_class(axes: tuple[str, ...], is_averager: bool) -> type[WeightEmaState]:
+    """The class of a link's or an averager's state under `shard_over=axes`.
 
-    The class carries the axes through `jit` and `eval_shape`, and no checkpoint stores it. So the
-    stored form is the same with and without the option.
+    The class carries both through `jit` and `eval_shape`, and Orbax does not store it. So the
+    stored form is the same for all.
     """
-    if not axes:
+    if not axes and not is_averager:
         return WeightEmaState
     members = {
         "__slots__": (),
         "__module__": __name__,
-        "__reduce__": lambda state: (_unpickle, (axes, tuple(state))),
+        "__reduce__": lambda state: (_unpickle, (axes, tuple(state), is_averager)),
         "_shard_over": axes,
+        IS_AVERAGER: is_averager,
     }
     return type(WeightEmaState.__name__, (WeightEmaState,), members)
 
 
-def _unpickle(axes: tuple[str, ...], fields: tuple[Any, ...]) -> WeightEmaState:
-    return make_class(axes)(*fields)
+def _unpickle(
+    axes: tuple[str, ...], fields: tuple[Any, ...], is_averager: bool = False
+) -> WeightEmaState:
+    return make_class(axes, is_averager)(*fields)
 
 
 def find_split(tree: Any) -> dict[Path, tuple[str, ...]]:
@@ -76,23 +75,6 @@ def find_split(tree: Any) -> dict[Path, tuple[str, ...]]:
         for path, node in nodes
         if (axes := getattr(type(node), "_shard_over", ()))
     }
-
-
-# The float32 scalars that a new average has under its name.
-FRESH = {"last_decay": 1.0, "last_rate": 0.0, "filled": 0.0, "filled_residual": 0.0}
-
-# An average that is set in mid-run gets this as its `filled_residual`. It is too small to change a
-# rate, and it fades as the set value does, so it tells post-hoc averaging how much of that is left.
-SET_MARK = 2.0**-60
-
-# A link's `init` leaves this as `filled_residual`, beside a `filled` of 0. Weights are often loaded
-# after `init`, so the copy that it made only holds the place of those of the first call.
-# Beside a `filled` of 1, it fades as the initial weights' share of an undebiased average does.
-NEW_MARK = -SET_MARK
-
-# The `offload` field has this dtype when it is on, and bool when it is off. `jax.eval_shape` drops
-# values and memory kinds but keeps dtypes, so an abstract state still says where it belongs.
-OFFLOADED = np.uint8
 
 
 def find(tree: Any) -> dict[Path, Mapping[str, Any]]:
@@ -117,7 +99,7 @@ def scalar(field: Any) -> Any:
 def is_new(fields: Mapping[str, Any], name: str) -> Any:
     """Whether an average has yet to take its start. It is a NumPy value, unless it is traced."""
     filled, mark = (_peek(fields, field, name) for field in ("filled", "filled_residual"))
-    return (filled == 0) & (mark == NEW_MARK)
+    return state_fields.is_new(filled, mark)
 
 
 def find_mark(filled: Any, residual: Any, was_debiased: Any, has_copied: Any) -> jax.Array:
@@ -125,11 +107,21 @@ def find_mark(filled: Any, residual: Any, was_debiased: Any, has_copied: Any) ->
 
     `has_copied` is whether `start` has replaced the initial weights.
     """
-    is_small = jnp.abs(residual) <= SET_MARK
+    is_mark = (jnp.abs(residual) >= FADED) & (jnp.abs(residual) <= SET_MARK)
     # The rounding error of a debiased average passes through the range of the negative marks.
-    mark = jnp.where(is_small & ((residual > 0) | ~was_debiased), residual, 0)
+    mark = jnp.where(is_mark & ((residual > 0) | ~was_debiased), residual, 0)
     has_not_moved = (filled == 0) & (residual <= 0)
     return jnp.where(has_not_moved, jnp.where(has_copied, 0, NEW_MARK), mark)
+
+
+def note_stride(filled: jax.Array, residual: jax.Array, stride: Any) -> jax.Array:
+    """`filled_residual`, with the schedule's stride in place of a mark that has faded.
+
+    Post-hoc averaging cannot tell from `last_decay` for how many calls that stands.
+    """
+    noted = jnp.asarray(stride, jnp.float32) * state_fields.STRIDE_UNIT
+    is_free = (filled == 1) & (jnp.abs(residual) < FADED)
+    return jnp.where(is_free, jnp.where(noted > -FADED, noted, 0), residual)
 
 
 def had_bad_decay(fields: Mapping[str, Any], name: str) -> bool:

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jax_ema._core import blend, branching, timing
+from jax_ema._base.state_fields import FRESH
+from jax_ema._core import blend, branching, decay, timing
 from jax_ema._core import state as states
 from jax_ema._core.averaging import Averaging, Leaves
 from jax_ema._core.blend import Call
 from jax_ema._core.decay import Schedule, standard_promotion
 from jax_ema._core.offloading import Pipeline, find_pipeline
-from jax_ema._core.state import FRESH, WeightEmaState
+from jax_ema._core.state import WeightEmaState
 from jax_ema._trees import paths, rounding
 from jax_ema._trees.paths import Path
 from jax_ema._trees.rounding import Window
@@ -66,11 +67,12 @@ def _plan_call(
         has_copied = averaging.start > 0
         mark = states.find_mark(old["filled"], old["filled_residual"], state.debias, has_copied)
         residual = timing.fade(mark, rate, noise)
+    filled = jnp.where(copies, old["filled"], filled)
     new = {
         "last_decay": 1 - rate,
         "last_rate": rate,
-        "filled": jnp.where(copies, old["filled"], filled),
-        "filled_residual": residual,
+        "filled": filled,
+        "filled_residual": states.note_stride(filled, residual, decay.find_stride(schedule)),
     }
     new = {k: jnp.where(rate > 0, value.astype(jnp.float32), old[k]) for k, value in new.items()}
     # A compiled step cannot raise. So a bad decay leaves a NaN that stays, for the readers.

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ema._base import chains
+from jax_ema._base import chains, network_keys
+from jax_ema._base.state_fields import AVERAGES
 from jax_ema._core import blend, decay, masks
 from jax_ema._core import state as states
 from jax_ema._trees import covering, paths, placement
@@ -49,7 +50,7 @@ def place_links(tree: Any, like: Any, name: str | None) -> dict[Path, str]:
     """The states that `like` asks for, each with its collection. See `covering.place`."""
     links = states.find(tree)
     parts = {
-        at: covering.Outline.of(next(iter(fields[states.AVERAGES].values()), None))
+        at: covering.Outline.of(next(iter(fields[AVERAGES].values()), None))
         for at, fields in links.items()
     }
     levels = covering.place(parts, like)
@@ -60,20 +61,8 @@ def place_links(tree: Any, like: Any, name: str | None) -> dict[Path, str]:
 
 def find_culprit(tree: Any, at: Path) -> Path | None:
     """The chain or wrapper that changes the updates after the link at a path, if one does."""
-    depth = chains.find_culprit(_walk(tree, at), at)
+    depth = chains.find_culprit(paths.walk(tree, at), at)
     return None if depth is None else at[:depth]
-
-
-def _walk(tree: Any, at: Path) -> list[Any]:
-    nodes = [tree]
-    for key in at:
-        nodes.append(_list_children(nodes[-1])[key])
-    return nodes
-
-
-def _list_children(node: Any) -> dict[str, Any]:
-    children = jax.tree.leaves_with_path(node, lambda child: child is not node)
-    return {paths.spell(key_path)[0]: child for key_path, child in children}
 
 
 def start_with_params(tree: Any, at: Path, fields: Mapping[str, Any], name: str, part: Any) -> Any:
@@ -85,13 +74,28 @@ def start_with_params(tree: Any, at: Path, fields: Mapping[str, Any], name: str,
 
 
 def find_params(tree: Any, at: Path, part: Any) -> Leaves:
-    """The weights that lie beside a link as `params`, as in a `TrainState`, in its part's types."""
+    """The trained weights beside a link, in its part's types, if their key says that they are."""
     average = paths.named(part)
-    for node in reversed(_walk(tree, at)[:-1]):
-        weights = _list_fitting(paths.named(_list_children(node).get("params")), average)
-        if weights.keys() == average.keys():
-            return {path: blend.copy(w, average[path].dtype) for path, w in weights.items()}
-    return {}
+    beside = _list_beside(tree, at)
+    fitting = {key: _list_fitting(paths.named(node), average) for key, node in beside.items()}
+    whole = (key for key, weights in fitting.items() if weights.keys() == average.keys())
+    chosen = network_keys.choose(".".join(at), whole)
+    if len(chosen) != 1 or not network_keys.is_called_trained(chosen[0].rpartition(".")[2]):
+        return {}
+    return {path: blend.copy(w, average[path].dtype) for path, w in fitting[chosen[0]].items()}
+
+
+def _list_beside(tree: Any, at: Path) -> dict[str, Any]:
+    """By their locations, the nodes beside the way from the root to a link's optimizer."""
+    found: dict[str, Any] = {}
+    for depth, node in enumerate(paths.walk(tree, at)[:-1]):
+        if chains.has_state_class(node):
+            break
+        children = paths.without(paths.list_children(node), {at[depth]})
+        found |= {".".join((*at[:depth], key)): child for key, child in children.items()}
+        if at[depth] in chains.OPTIMIZER_KEYS:
+            break
+    return found
 
 
 def _list_fitting(weights: Leaves, average: Leaves) -> Leaves:

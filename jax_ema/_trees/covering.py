@@ -5,7 +5,8 @@ which the link usually does not see, and a run may average its batch statistics 
 Live states and checkpoints both come here, so leaves go by their dotted names.
 """
 
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -68,6 +69,20 @@ def _place_by_names(pieces: Mapping[Key, Outline], like: Any) -> dict[Key, str]:
 
 def _shift(names: Collection[str], level: str) -> list[str]:
     return [f"{level}.{name}".strip(".") for name in names] if level else list(names)
+
+
+def match_names(wanted: Iterable[str], stored: Collection[str]) -> dict[str, str]:
+    """What some stored weights call each of a model's leaves, for those that they have.
+
+    One side may hold Linen's variables, and the other only what is inside their collections.
+    """
+    names = list(wanted)
+    inside = [re.sub(rf"^({WEIGHTS}|{STATISTICS})(\.|$)", "", name) for name in names]
+    options = (
+        {name: own for name, own in zip(names, theirs, strict=True) if own in stored}
+        for theirs in (names, _shift(names, WEIGHTS), inside)
+    )
+    return max(options, key=len)
 
 
 def list_other_collections(like: Any, averaged: Collection[str], is_all: bool) -> list[str]:

@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -48,9 +48,16 @@ def trim(path: Path) -> Path:
     return path
 
 
-def parse(location: str) -> Path:
-    """The path written as `a/b/c`."""
-    return tuple(part for part in location.split("/") if part)
+def resolve(location: str, leaves: Iterable[Path]) -> Path:
+    """The path that a caller wrote as `a/b/c` or as `a.b.c`. Its keys may hold either sign.
+
+    If it leads to none of the leaves, it is taken to have slashes.
+    """
+    text = location.rstrip("*")  # As `inspect` prints it.
+    slashed, dotted = tuple(filter(None, text.split("/"))), with_dots(text).strip(".")
+    starts = {path[:n] for path in leaves for n in range(len(path) + 1)}
+    found = [start for start in starts if with_dots(".".join(start)) == dotted]
+    return found[0] if len(found) == 1 and slashed not in starts else slashed
 
 
 def show(path: Path) -> str:
@@ -98,6 +105,20 @@ def split_nnx(tree: Any) -> tuple[Any, Callable[[Any], Any]]:
 
 def named(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> dict[Path, Any]:
     return {key_of(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)}
+
+
+def list_children(node: Any) -> dict[str, Any]:
+    """A node's children by their keys. A leaf has none."""
+    children = jax.tree.leaves_with_path(node, lambda child: child is not node)
+    return {spell(key_path)[0]: child for key_path, child in children if key_path}
+
+
+def walk(tree: Any, path: Path) -> list[Any]:
+    """The nodes on the way from the root to a path, with both ends."""
+    nodes = [tree]
+    for key in path:
+        nodes.append(list_children(nodes[-1])[key])
+    return nodes
 
 
 def labels(tree: Any) -> dict[Path, str]:
@@ -149,7 +170,7 @@ def without(leaves: Mapping[_Key, _Value], dropped: Container[_Key]) -> dict[_Ke
 
 
 def with_dots(name: str) -> str:
-    """Messages, Haiku's names and `ignore=` have slashes between the levels."""
+    """Messages and Haiku's names have slashes between the levels."""
     return name.replace("/", ".")
 
 

@@ -3,6 +3,7 @@
 The state is plain arrays, so stock Orbax saves and restores it. These functions add what Orbax
 lacks: an overwrite that cannot lose the old checkpoint, checks by name, and a read of the average
 alone. In each, `path` is one checkpoint or a manager's folder of steps, from either Orbax API.
+A path within a tree has dots or slashes between its levels.
 """
 
 import functools
@@ -11,10 +12,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from jax_ema._core import state as states
-from jax_ema._core import taking
 from jax_ema._files.reading.reading import read
-from jax_ema._files.writing.orbax import saving
 from jax_ema._trees import paths, placement
+from jax_ema.checkpoint import _saving
 from jax_ema.checkpoint._evaluating import evaluating
 from jax_ema.checkpoint._filling import selecting
 from jax_ema.checkpoint._filling.matching import Edits
@@ -28,7 +28,13 @@ _Tree = TypeVar("_Tree")
 
 
 @placement.transfers
-def save(path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False) -> None:
+def save(
+    path: str | os.PathLike[str],
+    tree: Any,
+    *,
+    overwrite: bool = False,
+    online: str | Iterable[str] = (),
+) -> None:
     """Saves a pytree as one ordinary Orbax checkpoint, and waits for it.
 
     With `overwrite`, the old checkpoint stays until the new one is complete. Nothing other than a
@@ -36,20 +42,17 @@ def save(path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False) ->
 
     Args:
         path: The checkpoint's folder, on a disk or at `gs://`.
-        tree: Any pytree. A live NNX object is stored as its `nnx.state`.
+        tree: Any pytree. A live NNX object is stored as its `nnx.state`, and an Equinox model
+            without its functions.
         overwrite: Whether to replace a checkpoint that is there.
+        online: The path of the network that was averaged, or of each such network, if the tree has
+            others of the same shapes. The checkpoint notes it for every reader.
 
     Raises:
-        CheckpointError: The folder exists, holds other files, or is being written.
+        CheckpointError: The folder exists, holds other files, or is being written; or a leaf
+            cannot be stored.
     """
-    saving.save(path, tree, overwrite=overwrite, metadata=_describe_misplaced(tree))
-
-
-def _describe_misplaced(tree: Any) -> dict[str, Any] | None:
-    """Storage loses the classes and the empty states that show a link not to be last."""
-    culprits = {at: taking.find_culprit(tree, at) for at in states.find(tree)}
-    found = {".".join(at): ".".join(by) for at, by in culprits.items() if by is not None}
-    return {"misplaced": found} if found else None
+    _saving.save(path, tree, overwrite, selecting.parse("online", online))
 
 
 @placement.transfers
@@ -64,6 +67,7 @@ def restore(
     fresh: str | Iterable[str] = (),
     resized: str | Iterable[str] = (),
     optimizer: bool = True,
+    online: str | None = None,
 ) -> _Tree:
     """Restores a checkpoint with the structure, dtypes and shardings of `like`.
 
@@ -88,6 +92,7 @@ def restore(
             `like`'s elsewhere. Their moments and averages do too.
         optimizer: False keeps `like`'s optimizer state, which may be another optimizer's. The
             weights, the averages and their count are restored.
+        online: With `ema_into`, as in `load_ema`.
 
     Returns:
         A tree like `like`, with the stored values.
@@ -99,6 +104,8 @@ def restore(
     find_other = functools.partial(adopting.find_other_average, path, step)
     if not isinstance(optimizer, bool):
         raise TypeError(f"optimizer must be True or False, not {type(optimizer).__name__}.")
+    if online is not None and ema_into is None:
+        raise ValueError("online= says what completes the average for ema_into=. Omit it.")
     changes = Changes(
         init_ema_from,
         ema_into,
@@ -106,6 +113,7 @@ def restore(
         fresh=selecting.parse("fresh", fresh),
         resized=selecting.parse("resized", resized),
         optimizer=optimizer,
+        online=online,
         find_other_average=find_other,
     )
     return join(restoring.restore(Stored(path, step), like, changes))
@@ -171,8 +179,8 @@ def load_ema(
     Args:
         path: One checkpoint, or a folder of steps.
         like: The model, its weights or Linen's variables, concrete or abstract. Its own values
-            serve only for what the checkpoint lacks, such as a LoRA's base. Without `like` the
-            result is nested dicts, less NNX's `value` levels and random streams.
+            serve only for what the run did not train or store, such as a LoRA's base. Without
+            `like` the result is nested dicts, less NNX's `value` levels and random streams.
         name: Which average, where there are several.
         step: The step to take from a folder; by default the latest finished one.
         at: The path of a subtree, such as `"generator"`, where there are several optimizers.
@@ -198,4 +206,5 @@ def load_ema(
     open_checkpoint = functools.partial(
         read, path, step=step, at=at, unreplicate=unreplicate, decay=decay
     )
-    return evaluating.load(open_checkpoint, like, name, online, edits)
+    like, join = paths.split_nnx(like)
+    return join(evaluating.load(open_checkpoint, like, name, online, edits))

@@ -20,7 +20,7 @@ from jax_ema._files.index import values
 from jax_ema._files.reading import series
 from jax_ema._files.reading.checkpoint import Checkpoint
 from jax_ema._files.reading.decision import Average
-from jax_ema._files.reading.series import Series
+from jax_ema._files.reading.series_steps import Series
 from jax_ema.posthoc import _counting, _motion
 from jax_ema.posthoc._motion import Move, Share
 from jax_ema.posthoc._profiles import Pace, Profile
@@ -28,7 +28,7 @@ from jax_ema.posthoc._rules import OVERRULE, Track
 from jax_ema.posthoc._runs import ROUNDING, TRAINED, Run, StoredAverage, find_epsilon
 
 Decays = Decay | Mapping[str, Decay | None] | None
-Copies = dict[int, Weights]  # By the checkpoint's position in the run.
+ByPosition = dict[int, Weights]  # One copy of the weights, in each checkpoint that has it.
 
 
 def open_named(
@@ -73,7 +73,7 @@ def make_run(run: Series, decay: Decays, is_checked: bool, counts: list[int] | N
 def _list_stored(
     paths: list[Path],
     counts: list[int],
-    copies: Mapping[str, Copies],
+    copies: Mapping[str, ByPosition],
     profiles: Mapping[str, Callable[[int], Profile]],
     gap: float,
 ) -> list[StoredAverage]:
@@ -144,12 +144,12 @@ def _get_average(ckpt: Checkpoint, name: str) -> Average:
     return average
 
 
-def _take_copies(run: Series, names: list[str]) -> dict[str, Copies]:
+def _take_copies(run: Series, names: list[str]) -> dict[str, ByPosition]:
     checkpoints = dict(enumerate(run.values()))
     copies = {name: {n: ckpt.ema(name) for n, ckpt in checkpoints.items()} for name in names}
     if not names:
         return {TRAINED: {n: ckpt.weights() for n, ckpt in checkpoints.items()}}
-    name, trained = names[0], Copies()
+    name, trained = names[0], ByPosition()
     for number, ckpt in checkpoints.items():
         if ckpt._decision.has_trained(name):
             weights = ckpt.online(name)
@@ -160,7 +160,7 @@ def _take_copies(run: Series, names: list[str]) -> dict[str, Copies]:
     return copies | {TRAINED: trained}
 
 
-def _follow(counts: list[int], copies: Copies) -> dict[tuple[int, int], Move]:
+def _follow(counts: list[int], copies: ByPosition) -> dict[tuple[int, int], Move]:
     """The moves of one copy through the run, by the positions of their two ends."""
     pairs = itertools.pairwise(copies)
     return {(a, b): Move.measure(copies[a], copies[b], counts[b] - counts[a]) for a, b in pairs}
@@ -179,7 +179,7 @@ def _require_no_jump(
         )
 
 
-def _measure_shares(trained: Copies, averages: Copies) -> dict[int, Share]:
+def _measure_shares(trained: ByPosition, averages: ByPosition) -> dict[int, Share]:
     shares = {
         n: Share.measure((trained[n - 1], trained[n]), (averages[n - 1], averages[n]))
         for n in trained

@@ -79,6 +79,7 @@ def read(
         kept = {name: own for name, own in steps.items() if step is None or own <= step}
         run, counts = _checkpoints.open_named(path, kept, read_one)
         return _checkpoints.make_run(run, decay, check_values, counts)
+    path = orbax_steps.find_run(path)
     children = sorted(child.name for child in path.iterdir()) if path.is_dir() else []
     if _has_own_snapshots(path):
         return _end_at(step, _own(addresses.absolute(path)), check_values)

@@ -9,13 +9,13 @@ import numpy as np
 
 from jax_ema import pytorch, schedules
 from jax_ema._base.errors import ArgumentError, CheckpointError, listing, warn
+from jax_ema._base.frameworks import is_equinox
 from jax_ema._base.weights.weights import Weights, as_weights
-from jax_ema._core import readers
 from jax_ema._core.decay import Decay, as_schedule, whole
 from jax_ema._files.index import nesting
 from jax_ema._trees import placement
-from jax_ema.checkpoint._filling import loading
-from jax_ema.checkpoint._restoring.stored import as_leaf
+from jax_ema.checkpoint._filling import completing, loading
+from jax_ema.checkpoint._filling.matching import Source
 from jax_ema.posthoc import _continuity, _solver
 from jax_ema.posthoc._mixing import Mixture
 from jax_ema.posthoc._opening import read
@@ -226,19 +226,16 @@ def build(run: Run, found: Sequence[Fit], count: int | None, like: Any) -> Itera
 def _give_structure(values: dict[str, Any], source: Weights, like: Any, is_whole: bool) -> Any:
     if source.framework != "jax":
         return values if like is None else pytorch.to_flax(values, like)
-    if like is not None and is_whole:
-        whole = dataclasses.replace(source, tensors=as_weights(values).tensors)
-        return loading.load_into(like, whole)
-    if like is not None:
-        return _fill_trained_part(like, source._origin.nest(values))
-    moved = {name: loading.put_on_device(values.pop(name)) for name in list(values)}
-    return nesting.unbox_nnx_state(source._origin.nest(moved))
+    if like is None:
+        moved = {name: loading.put_on_device(values.pop(name)) for name in list(values)}
+        return nesting.unbox_nnx_state(source._origin.nest(moved))
+    if not is_whole and type(like) is tuple and is_equinox(like[-1], "State", "equinox.nn"):
+        return _give_structure(values, source, like[0], is_whole), *like[1:]
+    mixed = dataclasses.replace(source, tensors=as_weights(values).tensors)
 
+    def describe(tree: Any) -> Source:
+        if pieces := source._origin.pieces:
+            return completing.from_pieces(pieces, tree, mixed.tensors, is_trained=not is_whole)
+        return completing.from_weights(mixed, tree)
 
-def _fill_trained_part(like: Any, average: Any) -> Any:
-    """Linen's variables, and an Equinox model with its State, hold more than was trained."""
-    if isinstance(like, Mapping) and "params" in like and "params" not in average:
-        return type(like)({**like, "params": readers.fill(like["params"], [average], as_leaf)})  # type: ignore[call-arg]
-    if type(like) is tuple and type(like[-1]).__name__ == "State" and isinstance(average, dict):
-        return readers.fill(like[0], [average], as_leaf), *like[1:]
-    return readers.fill(like, [average], as_leaf)
+    return loading.load_into(like, describe, None)

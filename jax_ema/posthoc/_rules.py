@@ -10,11 +10,11 @@ import numpy as np
 
 from jax_ema._base.errors import CheckpointError, listing, warn
 from jax_ema._core.decay import Decay, Schedule, as_schedule, rates64
-from jax_ema._files.index.locations import parent
 from jax_ema._files.optimizers.chain_source import AverageRule
 from jax_ema._files.reading.decision import Average
 from jax_ema.posthoc import _motion
 from jax_ema.posthoc._motion import Share
+from jax_ema.posthoc._own_rules import StoredRule
 from jax_ema.posthoc._profiles import History
 from jax_ema.pytorch._runs import average_check
 
@@ -43,14 +43,39 @@ class Track:
 
     def find_history(self, decay: Decay | None) -> History:
         """The files' rule, unless they have none or only the given one fits the values."""
+        given = None if decay is None else as_schedule(decay)
+        saved = [average.claim.saved for average in self.averages if average.claim.saved]
+        if len(saved) == len(self.averages):
+            history = self._find_own_history(StoredRule(saved, self.counts), given)
+        else:
+            history = self._find_other_history(None if given is None else History(given))
+        if self.is_checked:
+            self._check_values(history)
+        return history
+
+    def _find_own_history(self, rule: StoredRule, given: Schedule | None) -> History:
+        """The states can refute a given rule exactly, so the values need not choose."""
+        if (schedule := given or rule.find_schedule()) is None:
+            raise self._explain_lack_of_rule()
+        history = rule.make_history(schedule)
+        rule.check(history)
+        if given or rule.confirms(history):
+            return history
+        halved = rule.make_history(rule.find_schedule(assumed_stride=2) or schedule)
+        if self._is_wrong(history) or not self._is_wrong(halved):
+            raise CheckpointError(
+                f"The checkpoints in {self.paths[0].parent} store a decay for {self.name!r}, but "
+                "not whether it acted on every call, and their values do not confirm that. Open "
+                "the folder with posthoc.read(folder, decay=...) (--stored-decay), and pass what "
+                f"ema was given: the number, about {schedule(0):.7g}, or a preset that skips calls."
+            )
+        return history
+
+    def _find_other_history(self, given: History | None) -> History:
         stored = self._read_rule()
-        given = None if decay is None else self._make_history(as_schedule(decay))
         history = self._choose(stored, given) if stored and given else stored or given
         if history is None:
             raise self._explain_lack_of_rule()
-        self._check_last_decays(history)
-        if self.is_checked:
-            self._check_values(history)
         return history
 
     @property
@@ -60,27 +85,12 @@ class Track:
 
     def _read_rule(self) -> History | None:
         """None unless every checkpoint stores the same rule."""
-        if self.averages[-1].layout.is_ours:
-            settings = [average.claim.bookkeeping.settings for average in self.averages]
-            acted = [own.get("last_decay") for own in settings if own.get("last_decay") != 1]
-            is_constant = len(acted) > 1 and len(set(acted)) == 1 and acted[0] is not None
-            every = settings[-1].get("every", 1)
-            return self._make_history(as_schedule(acted[0] ** (1 / every))) if is_constant else None
         first, *rest = map(self._describe_rule, self.averages)
         schedule = average_check.make_schedule(first) if all(r == first for r in rest) else None
         return None if schedule is None else History(schedule, first.every)
 
     def _describe_rule(self, average: Average) -> AverageRule:
         return AverageRule.of(self._layout_preset, average.claim.bookkeeping.settings)
-
-    def _make_history(self, schedule: Schedule) -> History:
-        first = self.averages[0]
-        if not first.layout.is_ours:
-            return History(schedule)
-        settings, state = first.claim.bookkeeping.settings, parent(parent(first.claim.key))
-        is_full = first.copies.average.index.value(state, "filled", self.name) == 1
-        debias = bool(settings.get("debias")) and not is_full  # Setting an average ends that.
-        return History(schedule, settings.get("every", 1), settings.get("start", 0), debias)
 
     def _choose(self, stored: History, given: History) -> History:
         """A bare number in the files is only where the rule ends: the caller may know its start."""
@@ -111,20 +121,6 @@ class Track:
             f"The checkpoints in {self.paths[0].parent} do not store one rule for the average "
             f"{self.name!r}. {remedy}"
         )
-
-    def _check_last_decays(self, history: History) -> None:
-        """This package's state has the decay of its last update, to float32's precision."""
-        for path, count, average in zip(self.paths, self.counts, self.averages, strict=True):
-            last = average.claim.bookkeeping.settings.get("last_decay")
-            if last is None or not average.layout.is_ours:
-                continue
-            expected = history.last_rate(count)
-            if not math.isclose(1 - last, expected, rel_tol=1e-3, abs_tol=1.2e-7 * history.every):
-                raise CheckpointError(
-                    f"The average {self.name!r} in {path} was not kept with {history.schedule!r}: "
-                    f"its last decay was {last:.7g}, not {1 - expected:.7g}. Pass decay= what ema "
-                    "was given; if that changed, one schedule for the whole run."
-                )
 
     def _list_excesses(self, history: History) -> dict[int, float]:
         gaps = dict(enumerate(itertools.pairwise(self.counts), 1))

@@ -12,7 +12,9 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jax_ema import schedules
+from jax_ema._base import state_fields
 from jax_ema._base.errors import CheckpointError
+from jax_ema._base.state_fields import AVERAGES, SETTINGS
 from jax_ema._core import state as states
 from jax_ema._core import taking
 from jax_ema._core.decay import Decay, Schedule, by_name
@@ -20,7 +22,7 @@ from jax_ema._files.storage import addresses
 from jax_ema._files.writing.orbax import interrupts, saving
 from jax_ema._trees import placement, rounding
 from jax_ema._trees.paths import Path
-from jax_ema.posthoc import _records
+from jax_ema.posthoc import _own_rules, _records
 from jax_ema.posthoc._keeper import Keeper
 from jax_ema.posthoc._profiles import History, Profile
 
@@ -148,7 +150,7 @@ class Snapshots:
         if (parts := self._take(state, links)) is None:
             return
         epsilon, fingerprint = self._describe_floats(parts)
-        tree = {"parts": [{states.AVERAGES: jax.tree.map(self._cast, part)} for part in parts]}
+        tree = {"parts": [{AVERAGES: jax.tree.map(self._cast, part)} for part in parts]}
         self.wait()
         keeper = self._keeper
         self._once(keeper.claim)
@@ -182,7 +184,7 @@ class Snapshots:
         for name in self._schedules:
             taking.choose(state, name)  # Refuses a wrong average, and two of the same weights.
         names = self._schedules.keys()
-        return {at: own for at, own in found.items() if names & own[states.AVERAGES].keys()}
+        return {at: own for at, own in found.items() if names & own[AVERAGES].keys()}
 
     def _take(self, state: Any, links: Mapping[Path, Mapping[str, Any]]) -> list[Any] | None:
         parts = [self._take_averages(state, at, fields) for at, fields in links.items()]
@@ -191,8 +193,8 @@ class Snapshots:
     def _take_averages(self, state: Any, at: Path, fields: Mapping[str, Any]) -> Any:
         """One state's averages by name, or None if it is a new link whose start is unknown."""
         averages = {}
-        for name in self._schedules.keys() & fields[states.AVERAGES].keys():
-            part = fields[states.AVERAGES][name]
+        for name in self._schedules.keys() & fields[AVERAGES].keys():
+            part = fields[AVERAGES][name]
             if states.is_new(fields, name) and not taking.find_params(state, at, part):
                 return None
             part = taking.start_with_params(state, at, fields, name, part)
@@ -227,7 +229,7 @@ class Snapshots:
 
     def _history(self, name: str, settings: list[Any], count: int, parts: Iterable[Any]) -> History:
         schedule, (every, start, debias) = self._schedules[name], settings
-        parts = [part for part in parts if name in part[states.AVERAGES]]
+        parts = [part for part in parts if name in part[AVERAGES]]
         debias = debias and states.scalar(parts[0]["filled"][name]) < 1  # Setting it ends that.
         new = History(schedule, every, start, debias)
         history = self._histories.setdefault((name, every, start, debias), new)
@@ -236,11 +238,16 @@ class Snapshots:
         slack = 0 if schedule._gamma is not None else 1.2e-7 * history.every
         for fields in parts:
             rate = states.scalar(fields["last_rate"][name])
+            noted = state_fields.decode_stride(states.scalar(fields["filled_residual"][name]))
+            cause = _own_rules.explain_stride(noted, schedule)
             if not math.isclose(rate, expected, rel_tol=1e-3, abs_tol=slack):
+                cause = (
+                    f"at count {count} its last decay was {1 - rate:.9g}, not {1 - expected:.9g}"
+                )
+            if cause:
                 raise CheckpointError(
-                    f"The average {name!r} was not kept with {schedule!r}: at count {count} its "
-                    f"last decay was {1 - rate:.9g}, not {1 - expected:.9g}. Pass Snapshots the "
-                    "decays that ema was given."
+                    f"The average {name!r} was not kept with {schedule!r}: {cause}. Pass Snapshots "
+                    "the decays that ema was given."
                 )
         return history
 
@@ -256,7 +263,7 @@ class Snapshots:
 
 def _read_clock(found: list[Mapping[str, Any]]) -> tuple[Any, ...]:
     """The count and the settings, which all the states must share."""
-    keys = ("count", *states.SETTINGS)
+    keys = ("count", *SETTINGS)
     clocks = {tuple(states.scalar(fields[key]) for key in keys) for fields in found}
     if len(clocks) > 1:
         raise CheckpointError("These states differ in their count or settings. Save each apart.")

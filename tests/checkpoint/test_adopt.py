@@ -179,3 +179,46 @@ def test_several_averages_leave_by_name(tmp_path):
     np.testing.assert_array_equal(
         run["a"]["scale"], jax_ema.ema_params(state, name="fast")["scale"]
     )
+
+
+@pytest.mark.parametrize("sign", "./")
+def test_a_place_has_dots_or_slashes_and_so_may_its_keys(tmp_path, sign):
+    def wrap(**entries):
+        return {"run.v2": {"net/a": weights()} | entries}
+
+    def place(key):
+        return sign.join(("run.v2", key))
+
+    tx = optax.chain(optax.sgd(0.1), jax_ema.ema(0.5))
+    checkpoint.save(tmp_path / "plain", wrap(spare=weights(seed=1)))
+    like = wrap(opt_state=tx.init(weights(seed=2)))
+    run = checkpoint.restore(
+        tmp_path / "plain", like, init_ema_from=place("net/a"), ignore=place("spare")
+    )
+    checkpoint.save(tmp_path / "run", run, online=place("net/a"))
+    left = checkpoint.restore(tmp_path / "run", wrap(ema=weights(seed=3)), ema_into=place("ema"))
+    assert_same(left["run.v2"]["ema"], weights())
+    with pytest.raises(CheckpointError, match="leads to no weights"):
+        checkpoint.restore(tmp_path / "run", wrap(), ema_into=place("ema"))
+
+
+def test_a_run_leaves_with_the_strings_and_numbers_of_its_trained_network(tmp_path):
+    params = weights() | {"axis_name": "batch", "rate": 0.1}
+    state = jax_ema.averager(0.5).init(weights(seed=1))
+    checkpoint.save(tmp_path / "run", {"params": params, "average": state})
+    like = weights(seed=2) | {"axis_name": "", "rate": 0.0}
+    left = checkpoint.restore(tmp_path / "run", {"params": like, "ema": like}, ema_into="ema")[
+        "ema"
+    ]
+    assert (left.pop("axis_name"), left.pop("rate")) == ("batch", 0.1)
+    assert_same(left, weights(seed=1))
+
+
+def test_a_teacher_beside_the_old_average_is_no_rival(tmp_path):
+    def near(by):
+        return jax.tree.map(lambda leaf: leaf + by, weights())
+
+    run = {"params": weights(), "teacher": near(0.002), "step": 3}
+    checkpoint.save(tmp_path / "run", run | {"ema": near(0.001)})
+    found = checkpoint.adopt(tmp_path / "run", run | {"link": jax_ema.ema().init(weights())})
+    assert_same((jax_ema.ema_params(found), found["teacher"]), (near(0.001), near(0.002)))

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -80,6 +81,28 @@ def test_a_leaf_that_would_not_come_back_is_refused_and_leaves_nothing(tmp_path,
     with pytest.raises(CheckpointError):
         checkpoint.save(tmp_path / "run", {"w": jnp.ones(2), "leaf": leaf})
     assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("value", [np.int64(5 * 10**9), np.uint64(2**63), np.array(0.1)], ids=repr)
+def test_a_wide_number_keeps_its_value_where_like_has_a_python_number(tmp_path, value):
+    checkpoint.save(tmp_path / "run", {"tokens": value})
+    assert checkpoint.restore(tmp_path / "run", {"tokens": 0})["tokens"] == value.item()
+
+
+def test_a_python_number_that_overflows_likes_type_is_refused(tmp_path):
+    checkpoint.save(tmp_path / "run", {"tokens": 5 * 10**9})
+    with pytest.raises(CheckpointError, match="tokens has int64 values that overflow"):
+        checkpoint.restore(tmp_path / "run", {"tokens": jnp.int32(0)})
+    assert checkpoint.restore(tmp_path / "run", {"tokens": np.int64(0)})["tokens"] == 5 * 10**9
+
+
+def test_an_equinox_model_is_saved_without_its_functions_and_any_other_is_named(tmp_path):
+    model, like = (eqx.nn.MLP(4, 3, 8, 1, key=jax.random.key(seed)) for seed in (0, 1))
+    checkpoint.save(tmp_path / "run", {"model": model})
+    found = checkpoint.restore(tmp_path / "run", {"model": like})["model"]
+    assert found(jnp.ones(4)).tolist() == model(jnp.ones(4)).tolist()
+    with pytest.raises(CheckpointError, match=r"(?s)eqx\.filter.*config/activation"):
+        checkpoint.save(tmp_path / "other", {"model": model, "config": {"activation": jnp.tanh}})
 
 
 def test_a_bool_that_stock_orbax_or_an_earlier_release_saved(tmp_path):

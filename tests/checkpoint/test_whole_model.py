@@ -1,5 +1,7 @@
 """What an average does not cover comes from the network that was averaged."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 from flax import linen as nn
 from flax import nnx
 from flax.core import freeze
+from flax.training.train_state import TrainState
 from support import Net, assert_same, nnx_step, train, weights, without_keys
 
 import jax_ema
@@ -112,6 +115,53 @@ def test_an_added_nnx_layer_must_be_named(tmp_path):
     assert_same(nnx.state(found.extra), nnx.state(like.extra))
 
 
+def make_stack(depth, seed):
+    rngs = nnx.Rngs(seed)
+    return nnx.Sequential(*(nnx.Linear(4, 4, rngs=rngs) for _ in range(depth)))
+
+
+@pytest.mark.parametrize("has_model", [True, False])
+def test_any_number_of_added_nnx_layers_must_be_named(tmp_path, has_model):
+    model, optimizer = trained_net(model=make_stack(1, 0))
+    checkpoint.save(
+        tmp_path / "run", {"optimizer": optimizer} | ({"m": model} if has_model else {})
+    )
+    like, added = make_stack(3, 1), ("layers.1", "layers.2")
+    with pytest.raises(CheckpointError, match=re.escape(f"fresh={added}")):
+        checkpoint.load_ema(tmp_path / "run", like)
+    found = checkpoint.load_ema(tmp_path / "run", like, fresh=added)
+    assert_same(nnx.state(found.layers[2]), nnx.state(like.layers[2]))
+
+
+def test_a_layer_that_is_added_to_a_stored_base_must_be_named(tmp_path):
+    model, optimizer = trained_net(wrt=nnx.LoRAParam, model=Adapted(0))
+    checkpoint.save(tmp_path / "run", {"model": model, "optimizer": optimizer})
+    like = Adapted(1)
+    like.head = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    with pytest.raises(CheckpointError, match=r"fresh=\('head',\)"):
+        checkpoint.load_ema(tmp_path / "run", like)
+
+
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_batch_statistics_that_are_not_stored_must_have_seen_data_or_be_named(tmp_path, is_ours):
+    model, optimizer = trained_net()
+    expected = jax_ema.ema_params(optimizer, model)
+    run = {"optimizer": optimizer} if is_ours else {"ema": nnx.state(expected, nnx.Param)}
+    checkpoint.save(tmp_path / "run", run)
+    assert_same(nnx.state(checkpoint.load_ema(tmp_path / "run", model)), nnx.state(expected))
+    with pytest.raises(CheckpointError, match=r"norm\.mean") as error:
+        checkpoint.load_ema(tmp_path / "run", Net(1))
+    fresh = eval(str(error.value).rpartition("fresh=")[2])
+    found = checkpoint.load_ema(tmp_path / "run", Net(1), fresh=fresh)
+    assert_same(nnx.state(found, nnx.Param), nnx.state(expected, nnx.Param))
+
+
+def test_linens_statistics_that_are_not_stored_must_be_named(tmp_path):
+    checkpoint.save(tmp_path / "run", linen_run() | {"batch_stats": None})
+    with pytest.raises(CheckpointError, match=r"(?s)batch_stats.*mean.*fresh="):
+        checkpoint.load_ema(tmp_path / "run", MODULE.init(jax.random.key(1), X))
+
+
 @pytest.mark.parametrize(
     "keys", [("student", "model"), ("net", "model"), ("b", "a"), ("teacher", "student")], ids=str
 )
@@ -214,6 +264,53 @@ def test_where_nothing_says_which_network_only_what_depends_on_it_is_refused(tmp
     layout = eval(str(error.value).split("layout=")[1].split(" (--")[0])
     found = jax_ema.read(tmp_path / "run", layout=layout).ema()
     np.testing.assert_array_equal(found["scale"], params["scale"])
+
+
+def leave(path, keys, **arguments):
+    """The average that `ema_into` gives."""
+    like = dict.fromkeys((*keys, "ema"), weights())
+    return checkpoint.restore(path, like, ema_into="ema", **arguments)["ema"]
+
+
+def test_save_notes_the_network_that_it_is_told_for_every_reader(tmp_path):
+    params, state = train(chain(optimizer=optax.sgd(0.1), mask=MASK), weights(), 2)
+    expected = state[1].weight_ema["ema"] | {"scale": params["scale"]}
+    run = {"a": params | {"scale": params["scale"] + 1}, "b": params, "opt_state": state}
+    checkpoint.save(tmp_path / "untold", run)
+    with pytest.raises(CheckpointError, match="online='a'"):
+        leave(tmp_path / "untold", "ab")
+    assert_same(leave(tmp_path / "untold", "ab", online="b"), expected)
+
+    checkpoint.save(tmp_path / "run", run, online="b")
+    assert_same(checkpoint.load_ema(tmp_path / "run"), expected)
+    assert_same(leave(tmp_path / "run", "ab"), expected)
+    np.testing.assert_array_equal(jax_ema.read(tmp_path / "run").ema()["scale"], params["scale"])
+    for wrong in ("c", "b/dense"):
+        with pytest.raises(CheckpointError, match=f"(?s)online= takes.*{wrong}"):
+            checkpoint.save(tmp_path / "other", run, online=wrong)
+
+
+class PolicyState(TrainState):
+    online_params: dict
+
+
+def test_a_train_states_class_says_which_network_it_trains(tmp_path):
+    """The other key sounds more like the trained one."""
+    state = PolicyState.create(
+        apply_fn=None, params=weights(), tx=chain(mask=MASK), online_params=weights()
+    )
+    state = state.apply_gradients(grads=weights(seed=1))
+    checkpoint.save(tmp_path / "run", state)
+    assert_same(checkpoint.load_ema(tmp_path / "run")["scale"], state.params["scale"])
+
+
+@pytest.mark.parametrize("key", ["model", "student", "params"])
+def test_a_new_link_reads_as_the_same_network_in_memory_and_in_a_checkpoint(tmp_path, key):
+    run = {key: weights(seed=1), "teacher": weights(seed=2), "opt_state": chain().init(weights())}
+    checkpoint.save(tmp_path / "run", run)
+    for found in (jax_ema.ema_params(run), checkpoint.load_ema(tmp_path / "run")):
+        assert_same(found, weights(seed=1))
+    assert_same(jax_ema.ema_params(run | {key: None}), weights())
 
 
 MODULE = nn.Sequential([nn.Dense(3), nn.BatchNorm(True)])

@@ -1,5 +1,6 @@
 """A link that is not last has averaged the wrong weights. Every reader refuses it, and no other."""
 
+import pickle
 import re
 from typing import Any, NamedTuple
 
@@ -17,6 +18,24 @@ from jax_ema import CheckpointError, checkpoint, posthoc
 
 LINK, SGD, ADAM = jax_ema.ema(0.5), optax.sgd(0.1), optax.adam(0.1)
 LAST = optax.chain(SGD, LINK)
+
+
+class ScaleState(NamedTuple):
+    factor: Any
+
+
+class CountState(NamedTuple):
+    count: Any
+
+
+def make_own(state):
+    """A transformation from outside Optax, which halves the updates."""
+    return optax.GradientTransformation(
+        lambda _: state, lambda updates, same, _=None: (optax.tree.scale(0.5, updates), same)
+    )
+
+
+OWN, COUNTING = make_own(ScaleState(jnp.ones(()))), make_own(CountState(jnp.zeros((), int)))
 LABELS = {"dense": "a", "scale": "a"}
 MISPLACED = {
     "first": optax.chain(LINK, SGD),
@@ -34,7 +53,12 @@ MISPLACED = {
     "schedule_free": contrib.schedule_free(LAST, 0.1),
     "adversary": contrib.sam(SGD, LAST),
     "named": optax.named_chain(("z", LINK), ("a", SGD)),
+    "own link": optax.chain(SGD, LINK, OWN),
+    "own link after a clip": optax.chain(optax.clip(1.0), LAST, OWN),
+    "own link that counts": optax.chain(LAST, COUNTING),
+    "own link with a dict": optax.chain(SGD, LINK, make_own({"count": jnp.zeros((), int)})),
 }
+NEEDS_CLASSES = ("named", "own link", "own link after a clip")
 RIGHT = {
     "nested": optax.chain(optax.clip(1.0), optax.chain(ADAM, optax.chain(LINK))),
     "named": optax.named_chain(("z", SGD), ("a", LINK)),
@@ -52,6 +76,7 @@ class TrainingState(NamedTuple):
 
 class EnvState(NamedTuple):
     position: Any
+    count: Any = 0
 
 
 def make_holders():
@@ -63,6 +88,12 @@ def make_holders():
         "two optimizers": (ours, ADAM.init(weights())),
         "two with sgd": {"opt_state": (LAST.init(weights()), SGD.init(weights()))},
         "two with wrappers": (ours, optax.inject_hyperparams(optax.adamw)(0.1).init(weights())),
+        "an averager first": (target, ADAM.init(weights())),
+        "an averager beside sgd": (SGD.init(weights()), target, SGD.init(weights())),
+        "an environment": (ours, EnvState(jnp.zeros(2))),
+        "environments": (EnvState(jnp.zeros(2)), ours, (EnvState(jnp.zeros(2)),)),
+        "a counter": (ours, {"count": jnp.zeros(())}),
+        "a list": [ours, optax.ema(0.9).init(jnp.zeros(2))],
         "own classes": (TrainingState(weights(), ours), EnvState(jnp.zeros(2))),
     }
 
@@ -95,7 +126,7 @@ def test_every_reader_refuses_a_link_that_is_not_last(case, tmp_path):
     assert jax_ema.read(tmp_path / "run").online("ema").keys() >= {"scale"}
 
 
-@pytest.mark.parametrize("case", [case for case in MISPLACED if case != "named"])
+@pytest.mark.parametrize("case", [case for case in MISPLACED if case not in NEEDS_CLASSES])
 def test_a_checkpoint_from_stock_orbax_shows_it_too(case, tmp_path):
     save_with_orbax(tmp_path / "run", {"opt_state": MISPLACED[case].init(weights())})
     assert_file_is_refused(tmp_path / "run", weights())
@@ -146,9 +177,28 @@ def test_only_the_misplaced_average_is_refused():
 @pytest.mark.parametrize("case", [*RIGHT, *make_holders()])
 def test_what_is_last_or_in_no_chain_is_read(case, tmp_path):
     state = RIGHT[case].init(weights()) if case in RIGHT else make_holders()[case]
-    assert_same(jax_ema.ema_params(state, name="ema"), weights())
+    for take in (jax_ema.ema_params, jax.jit(jax_ema.ema_params, static_argnames="name")):
+        assert_same(take(state, name="ema"), weights())
     checkpoint.save(tmp_path / "run", {"state": state})
     assert_same(checkpoint.load_ema(tmp_path / "run", name="ema"), weights())
+
+
+def test_a_pickle_says_whether_a_state_is_an_averagers(tmp_path):
+    (tmp_path / "pair.pkl").write_bytes(pickle.dumps(make_holders()["an averager first"]))
+    assert_same(checkpoint.load_ema(tmp_path / "pair.pkl"), weights())
+    assert_same(jax_ema.ema_params(pickle.loads((tmp_path / "pair.pkl").read_bytes())), weights())
+
+
+@pytest.mark.parametrize("case", ["first", "partition", "in MultiSteps", "mechanize", "adversary"])
+def test_a_pickle_shows_a_link_that_is_not_last(case, tmp_path):
+    (tmp_path / "run.pkl").write_bytes(pickle.dumps({"opt_state": MISPLACED[case].init(weights())}))
+    assert_file_is_refused(tmp_path / "run.pkl", weights())
+
+
+def test_what_save_has_noted_counts_in_a_folder_with_other_files(tmp_path):
+    checkpoint.save(tmp_path / "train", {"opt_state": MISPLACED["named"].init(weights())})
+    checkpoint.save(tmp_path / "data", {"table": jnp.ones((3, 3))})
+    assert_file_is_refused(tmp_path, weights())
 
 
 def test_a_projection_before_the_link_is_averaged():

@@ -1,5 +1,7 @@
 """Averages from a JAX run's ordinary checkpoints, against ones that were tracked in float64."""
 
+import shutil
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -47,6 +49,55 @@ def test_an_average_that_was_set_is_not_debiased(tmp_path):
     link = jax_ema.ema(0.995, debias=True)
     train(tmp_path, link, lambda state: jax_ema.set_ema(state, state.params, count=0))
     check(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def work_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("work")
+    train(folder / "checkpoints", jax_ema.ema(0.995))
+    (folder / "eval_1").mkdir()
+    (folder / "config.json").write_text("{}")
+    return folder
+
+
+def test_every_reader_finds_the_steps_in_a_work_folder(work_folder, cli):
+    check(work_folder)
+    assert jax_ema.read(work_folder, step=100).count() == 100
+    like = {"params": {"w": jnp.zeros(512)}}
+    restored = checkpoint.restore(work_folder, like, step=100, ignore=("opt_state", "step"))
+    assert_close(restored["params"]["w"], WALK[100])
+    cli(f"merge {work_folder} --last 3 --weights online -o mean.safetensors")
+    assert_close(dict(jax_ema.read("mean.safetensors").weights()), {"w": WALK[200::50].mean(0)})
+
+
+def test_two_runs_in_a_work_folder_are_not_mixed(work_folder, tmp_path):
+    for name in ("latest", "best"):
+        shutil.copytree(work_folder / "checkpoints", tmp_path / name)
+    with pytest.raises(CheckpointError, match=r"(?s)several runs.*best.*latest"):
+        posthoc.read(tmp_path)
+
+
+def test_the_steps_are_those_that_read_takes(work_folder, tmp_path):
+    """One was set aside by a killed overwrite, and the last was never finished."""
+    run = shutil.copytree(work_folder / "checkpoints", tmp_path / "run")
+    (run / "250").rename(run / ".250.replaced")
+    for name in ("_CHECKPOINT_METADATA", "commit_success.txt"):
+        (run / "300" / name).unlink(missing_ok=True)
+    with pytest.warns(jax_ema.EmaWarning, match="300 is not a finished"):
+        assert jax_ema.read(run).count() == 250
+        assert sorted({count for count, _ in posthoc.read(run).averages}) == [*STEPS][:-1]
+
+
+def test_a_run_that_accumulates_and_is_numbered_by_micro_steps(tmp_path):
+    tx = optax.MultiSteps(optax.sgd(1.0), 2).gradient_transformation()
+    state = TrainState.create(apply_fn=None, params={"w": jnp.asarray(WALK[0])}, tx=tx)
+    step = jax.jit(lambda s, w: s.apply_gradients(grads={"w": s.params["w"] - w}))
+    for count, weights in enumerate(WALK[1:21], 1):
+        state = step(step(state, weights), weights)
+        if count % 5 == 0:
+            checkpoint.save(tmp_path / str(2 * count), state)
+    assert [count for count, _ in posthoc.read(tmp_path).averages] == [5, 10, 15, 20]
+    assert posthoc.read(tmp_path, step=20).averages[-1][0] == jax_ema.read(tmp_path, step=20).step
 
 
 def test_schedules_must_be_given_and_must_match_the_state(tmp_path):
@@ -97,3 +148,18 @@ def test_nnx_takes_statistics_from_the_last_checkpoint(tmp_path):
     true = jax_ema.ema_model(optimizer, model, name="true")
     assert_close(nnx.state(found, nnx.Param), nnx.state(true, nnx.Param), 2e-3)
     assert_same(nnx.state(found, nnx.BatchStat), nnx.state(model, nnx.BatchStat))
+
+
+def test_the_base_of_an_adapter_is_likes_as_in_load_ema(tmp_path):
+    def make(seed):
+        return nnx.LoRALinear(4, 2, lora_rank=3, rngs=nnx.Rngs(seed))
+
+    model, like = make(0), make(1)
+    tx = optax.chain(optax.sgd(0.01), jax_ema.ema(0.9))
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.LoRAParam)
+    for step in (1, 2, 3):
+        nnx_step(model, optimizer)
+        run = {"model": nnx.state(model, nnx.LoRAParam), "optimizer": optimizer}
+        checkpoint.save(tmp_path / str(step), run)
+    found = posthoc.reconstruct(tmp_path, "ema", like=like)
+    assert_same(nnx.state(found), nnx.state(jax_ema.ema_params(optimizer, like)))

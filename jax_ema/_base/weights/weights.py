@@ -30,6 +30,7 @@ class Origin:
         rest: What else the source holds outside its optimizers, such as Linen's batch statistics.
         home: The location of their model, among the names in `rest`.
         has_joined_statistics: Whether they include batch statistics that were stored apart.
+        pieces: If this package's states hold their average, what each of those holds.
         find_step: Reads the checkpoint's training step, if it has one.
         versions: What PyTorch noted about their modules, as `versions.take` gives it.
         notes: What the header of a safetensors file noted, as far as it still holds.
@@ -44,6 +45,7 @@ class Origin:
     rest: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
     home: str = ""
     has_joined_statistics: bool = False
+    pieces: tuple[Any, ...] = ()
     find_step: Callable[[], int | None] = lambda: None
     versions: Versions = dataclasses.field(default_factory=dict)
     notes: Notes = dataclasses.field(default_factory=dict)

@@ -1,6 +1,5 @@
 """A folder as one checkpoint, with a key for each file and subfolder."""
 
-import collections
 import dataclasses
 import mimetypes
 import re
@@ -10,8 +9,9 @@ from typing import Any
 
 from jax_ema._base.errors import CheckpointError, listing
 from jax_ema._base.weights.tensors import Opaque, Tensor, Unreadable
-from jax_ema._files.formats import shards
+from jax_ema._files.formats import file_names, shards
 from jax_ema._files.formats.contents import NO_ORDER, Contents
+from jax_ema._files.formats.file_names import WEIGHT_FILE
 from jax_ema._files.storage import addresses
 
 # The files of a model folder, as Hugging Face's libraries name them. Best first.
@@ -26,13 +26,7 @@ _MODEL_FILES = [
 ]
 _VARIANTS = ("fp32", "bf16", "fp16", "fp8")  # Widest first.
 _VARIANT = re.compile(rf"\.({'|'.join(_VARIANTS)})(?=[.-])")
-_SUFFIXES = r"(\.(pt|pth|th|ckpt|bin|pkl|pickle|tar|safetensors|msgpack|flax|npz))+"
-WEIGHT_FILE = re.compile(rf"([^.].*?){_SUFFIXES}((\.\w+)?\.index(\.\w+)?\.json)?", re.IGNORECASE)
-STEP_FOLDER = re.compile(r"(?i)((checkpoint|ckpt|(global_)?step|epoch|iter)[-_=]?)?\d+")
 _REGISTERED = re.compile(r"(?:pytorch_)?(model_\d)\.(?:safetensors|bin)")
-# These are numbered by order or by rank. Any other number at the end of a name counts steps.
-_NO_STEP = re.compile(r"(model|optimizer|scheduler|custom_checkpoint)_\d\d?|(random_|rng_)state.*")
-_LAST_NUMBER = re.compile(r"(?<![\d.])\d+(?=\D*$)")
 _NO_WEIGHTS = re.compile(
     r"\..*|__pycache__|wandb|latest|[A-Z]+|events\.out\..*|.*\.(ya?ml|toml|log|lock|jsonl|jinja|md|model)"
 )
@@ -132,7 +126,7 @@ def _list(children: list[Path]) -> _Listing:
             found.unread[child.name] = f"by its name, it is {model} in another format"
         elif stem := _find_stem(child, model):
             stems[child] = stem
-    steps = _list_steps(stems)
+    steps = file_names.list_other_steps(stems)
     for child, stem in stems.items():
         if child in steps:
             found.unread[child.name] = "it is one of a series; pass it by itself"
@@ -157,24 +151,6 @@ def _choose_key(name: str, stem: str, model: str | None, taken: Collection[str])
     if key not in taken and (key != "model" or model in (None, name)):
         return key
     return f"{name}_" if name == key else name.replace(".", "_")
-
-
-def _list_steps(stems: dict[Path, str]) -> set[Path]:
-    """The members that are checkpoints of other steps."""
-    series = {child: _name_series(child, stem) for child, stem in stems.items()}
-    sizes = collections.Counter(filter(None, series.values()))
-    steps = {child for child, name in series.items() if name and sizes[name] > 1}
-    if any(WEIGHT_FILE.fullmatch(child.name) for child in stems):
-        steps |= {c for c in stems if STEP_FOLDER.fullmatch(c.name) and c.is_dir()}
-    return steps
-
-
-def _name_series(child: Path, stem: str) -> str | None:
-    """What the steps of one run have in common."""
-    is_component = child.is_dir() and not STEP_FOLDER.fullmatch(stem) and stem[-2:-1] == "_"
-    if _NO_STEP.fullmatch(stem) or not _LAST_NUMBER.search(stem) or is_component:
-        return None
-    return re.sub(r"\d+", "#", stem) if "=" in stem else _LAST_NUMBER.sub("#", stem)
 
 
 def find_model_file(names: Collection[str]) -> str | None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from jax_ema._base.errors import CheckpointError
 from jax_ema._files.formats import (
+    file_names,
     folder_format,
     msgpack_format,
     npz_format,
@@ -54,7 +55,7 @@ def open_address(address: addresses.Address, step: int | None) -> Contents:
     path = addresses.resolve(address)
     with reading(path), addresses.reaching(path):
         path = hub.pin(path)
-        if step is not None and not steps.is_run(path):
+        if step is not None and not steps.is_run(path := steps.find_run(path)):
             raise CheckpointError(f"{path} is not a folder of steps. Omit step=.")
         return open_path(path, step)
 
@@ -107,7 +108,7 @@ def _open_run(path: Path, step: int | None) -> Contents:
 
 
 def _keep_weight_files(files: list[Path]) -> list[Path]:
-    return [file for file in files if folder_format.WEIGHT_FILE.fullmatch(file.name)]
+    return [file for file in files if file_names.WEIGHT_FILE.fullmatch(file.name)]
 
 
 def open_file(path: Path, may_be_index: bool = False) -> Contents:

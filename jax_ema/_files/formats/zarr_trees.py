@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jax_ema._files.formats.contents import NO_ORDER, Contents
-from jax_ema._files.formats.folder_format import STEP_FOLDER
+from jax_ema._files.formats.file_names import STEP_FOLDER
 from jax_ema._files.formats.orbax import folders
 from jax_ema._files.storage import addresses, limits
 from jax_ema._files.storage.spans import Span

@@ -1,29 +1,11 @@
 """What belongs with a model, going by the keys: its optimizer, or its batch statistics."""
 
 import collections
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
-from jax_ema._base.weights import order
+from jax_ema._base.network_keys import list_own_words, split_shared
 from jax_ema._base.weights.tensors import Tensor, Tensors
 from jax_ema._files.index.locations import last
-
-# These say what a key holds, and not whose it is.
-_COMMON_WORDS = frozenset(
-    {"params", "model", "variables", "batch", "stats", "state", "opt", "optimizer", "train"}
-)
-
-
-def list_own_words(keys: Iterable[str]) -> set[str]:
-    """As `critic`, of `critic_params`."""
-    return set(re.findall("[a-z0-9]+", " ".join(keys).lower())) - _COMMON_WORDS
-
-
-def split_shared(a: str, b: str) -> tuple[int, list[str], list[str]]:
-    """How many leading keys two locations share, and the rest of each."""
-    ours, theirs = a.split("."), b.split(".")
-    shared = order.shared_start(ours, theirs)
-    return shared, ours[shared:], theirs[shared:]
 
 
 class Neighbours:

@@ -2,7 +2,7 @@
 
 from jax_ema._base import keywords
 from jax_ema._base.errors import CheckpointError
-from jax_ema._files.formats import folder_format, opening
+from jax_ema._files.formats import file_names, opening
 from jax_ema._files.index.index import Index
 from jax_ema._files.storage import addresses
 
@@ -36,7 +36,7 @@ def list_weight_files(index: Index) -> list[str]:
         names = sorted(file.name for file in index.path.parent.iterdir())
     except OSError:  # A folder may let us read a file and not list its neighbours.
         return []
-    return [n for n in names if n != index.path.name and folder_format.WEIGHT_FILE.fullmatch(n)]
+    return [n for n in names if n != index.path.name and file_names.WEIGHT_FILE.fullmatch(n)]
 
 
 def list_averages(index: Index) -> list[str]:

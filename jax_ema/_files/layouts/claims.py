@@ -8,6 +8,7 @@ from typing import Any, Literal
 from jax_ema._base.weights.tensors import Tensor
 from jax_ema._base.weights.weights import Role
 from jax_ema._files.index.candidates import Candidate
+from jax_ema._files.saved_run.description import SavedAverage
 
 Naming = Literal["model", "dot-free", "position"]
 PartRole = Literal["ema", "online", "weights", "optimizer", "other"]
@@ -86,29 +87,6 @@ class Aside:
     reason: str
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Piece:
-    """What one state of `ema` or `averager` holds of an average.
-
-    Attributes:
-        average: Its tensors.
-        is_new: The link has yet to be called, so they only hold the place of the trained weights.
-        is_set: It was given a value, and so is an average even with a count of 0.
-        networks: The one that it has averaged, or all that it may have, if nothing says which.
-        others: The networks of the same shape that it has not.
-    """
-
-    average: Candidate
-    is_new: bool = False
-    is_set: bool = False
-    networks: tuple[Candidate, ...] = ()
-    others: tuple[Candidate, ...] = ()
-
-    @property
-    def all_networks(self) -> tuple[Candidate, ...]:
-        return self.networks + self.others
-
-
 @dataclasses.dataclass(frozen=True)
 class Claim:
     """That some tensors are an average.
@@ -128,7 +106,7 @@ class Claim:
         refusal: Why the file cannot be read, unless something else settles it.
         gap: What the file lacks to give the average. `weights()` then gives its usual weights.
         fault: Why the average is wrong, though whole. It is listed, and refused when it is taken.
-        pieces: For states of this package, what each holds, the largest first.
+        saved: For states of this package, all that they say.
     """
 
     copies: Copies
@@ -145,7 +123,7 @@ class Claim:
     refusal: str | None = None
     gap: str | None = None
     fault: str | None = None
-    pieces: tuple[Piece, ...] = ()
+    saved: SavedAverage | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,7 +14,7 @@ from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import join, last, parent
 from jax_ema._files.layouts import holders
 from jax_ema._files.layouts.claims import Aside, Bookkeeping, Claim, Copies, Finding, Ground, Sole
-from jax_ema._files.optimizers import optimizer_states
+from jax_ema._files.saved_run import run_step
 
 ClaimFinder = Callable[[Index], list[Claim]]
 DIFFUSERS_SETTINGS = (
@@ -372,7 +372,7 @@ def composer(index: Index) -> list[Finding]:
         copies = Copies(model, kept, buffers=buffers, is_exchanged=True)
     else:
         copies = Copies(kept, model, buffers=buffers)
-    count = next(iter(optimizer_states.list_script_steps(index).values()), None)
+    count = next(iter(run_step.list_script_steps(index).values()), None)
     return [Claim(copies, key, Bookkeeping(count, index.settings(key, "smoothing")))]
 
 

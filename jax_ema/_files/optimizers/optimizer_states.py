@@ -5,16 +5,15 @@ import contextlib
 import dataclasses
 import re
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jax_ema._base import keywords
 from jax_ema._base.errors import CheckpointError, listing
+from jax_ema._base.state_fields import AVERAGES
 from jax_ema._base.weights.tensors import Shape, Tensor, Tensors
 from jax_ema._files.index.index import Index
-from jax_ema._files.index.locations import join, keep_outermost, last, parent, parse
+from jax_ema._files.index.locations import is_within, join, keep_outermost, last, parent, parse
 
-AVERAGES = "weight_ema"  # The field by which this package's own state is known.
 _CHAIN_KEYS = ("opt", "optimizer", "optimizer_state")
 _HOLDERS = (
     *("opt_state", "opt_states", "inner_state", "inner_states", "inner_opt_state", "acc_grads"),
@@ -22,13 +21,6 @@ _HOLDERS = (
 )
 OPTAX_FIELDS = {"count", "mu", "nu", "nu_max", "trace", "sum_of_squares", "v", "v_row", "v_col"}
 _OPTAX_MOMENT = re.compile(r"(?:.*?\.)??(mu|nu|nu_max|trace|sum_of_squares|v_row)\.(.+)")
-_STEP_KEYS = (
-    *("global_step", "global_steps", "step", "iteration", "iter", "iter_num", "current_iter"),
-    *("meta.iter", "timestamp.Timestamp.batch", "timestamp.batch"),
-)
-_STEPS_OR_LENGTH = ("steps", "num_steps", "train_steps")  # These may be the run's planned length.
-_STATE_KEYS = ("", "state", "train_state", "training_state")
-_EPOCH_KEYS = ("epoch", "start_epoch", "state.epoch", "meta.epoch")
 # Each parameter's step is a read of its own, and they nearly always agree.
 _STEPS_READ, _REMOTE_STEPS_READ = 64, 2
 _LOCATED: weakref.WeakKeyDictionary[Index, list[str]] = weakref.WeakKeyDictionary()
@@ -283,10 +275,19 @@ def _read_optax(index: Index, location: str) -> Optimizer:
     group = Group(_identify(fields, {}), injected, range(len(slots)))
 
     counted = _list_counted_states(index, location, tensors)
-    steps = {index.count(state, "count") or 0 for state in counted[:1]}
+    counters = [join(at, "gradient_step") for at in list_accumulators(index, location)]
+    counters += [join(state, "count") for state in counted]
+    steps = {index.count(counter) or 0 for counter in counters[:1]}
     has_schedule = any(list(index.groups.get(state, ())) == ["count"] for state in counted)
     names = list(slots)
     return Optimizer(location, list(slots.values()), names, names, steps, [group], has_schedule)
+
+
+def list_accumulators(index: Index, location: str) -> list[str]:
+    """The states of `optax.MultiSteps` in the optimizer at a location."""
+    counters = index.by_leaf.get("gradient_step", ())
+    states = (parent(name) for name in counters if is_within(name, location))
+    return [state for state in states if index.has(state, "mini_step")]
 
 
 def _read_optax_slots(tensors: Tensors, is_flax_optim: bool) -> dict[str, Tensors]:
@@ -350,40 +351,3 @@ def _keep_fitting(found: list[Optimizer], weights: Mapping[str, Tensor]) -> list
         return found
     shapes = {None, *(tensor.shape for tensor in weights.values())}
     return [optimizer for optimizer in found if set(optimizer.shapes()) <= shapes]
-
-
-def list_step_names(states: Iterable[str]) -> list[str]:
-    """Where a script may save its step, given the location of each optimizer's state."""
-    above = [at for state in states for at in (parent(parent(state)), parent(state))]
-    holders = sorted((*_STATE_KEYS, *above), key=keywords.says_other)  # `best_state` is older.
-    return [join(at, key) for at in holders for key in (*_STEP_KEYS, *_STEPS_OR_LENGTH)]
-
-
-def list_script_steps(index: Index) -> dict[str, int]:
-    """The counters that the script saved, at the top or beside an optimizer, likeliest first."""
-    counts = {name: index.count(name) for name in list_step_names(locate(index))}
-    return {name: count for name, count in counts.items() if count is not None}
-
-
-def find_step(index: Index) -> int | None:
-    """The training step: the script's own, else the optimizer's, else the folder's number."""
-    scripts = list_script_steps(index)
-    if sure := [step for name, step in scripts.items() if last(name) not in _STEPS_OR_LENGTH]:
-        return sure[0]
-    if (step := count_steps(index)) is not None:
-        return step
-    if scripts:
-        return next(iter(scripts.values()))
-    number = index.contents.step
-    return None if number is None or is_epoch(index, number) else number
-
-
-def is_epoch(index: Index, number: int) -> bool:
-    """Whether a number in a checkpoint's name is the epoch that it stores, counted from 0 or 1."""
-    epochs = (index.count(key) for key in _EPOCH_KEYS)
-    return any(epoch is not None and abs(epoch - number) <= 1 for epoch in epochs)
-
-
-def count_steps(index: Index) -> int | None:
-    """The most steps that any optimizer has taken. None if no optimizer counts them."""
-    return max((step for optimizer in read_all(index) for step in optimizer.steps), default=None)

@@ -16,13 +16,14 @@ from jax_ema._files.reading import (
     debiasing,
     decision_refusals,
     decision_warnings,
-    networks,
     parts,
     weight_facts,
 )
 from jax_ema._files.reading.batch_statistics import Buffers
 from jax_ema._files.reading.decision import Average, Decision
 from jax_ema._files.reading.parts import Part
+from jax_ema._files.saved_run import networks
+from jax_ema._files.saved_run.description import SavedRun
 
 _NAME_THEM = (
     "Omit --weights, take those with weights(), or name the locations with "
@@ -61,8 +62,11 @@ class Checkpoint:
 
     @functools.cached_property
     def step(self) -> int | None:
-        """The training step: the script's own, else the optimizer's, else the folder's number."""
-        return optimizer_states.find_step(self._decision.index.whole)
+        """The training step: the script's own, else the optimizer's, else the folder's number.
+
+        Under `optax.MultiSteps`, it counts updates and not micro-steps.
+        """
+        return SavedRun(self._decision.index).step
 
     def ema(self, name: str | None = None, *, buffers: Buffers = None) -> Weights:
         """The averaged weights, under the unwrapped model's names.
@@ -91,7 +95,8 @@ class Checkpoint:
             raise self._explain_lack_of_trained(average)
         with self._name_errors():
             tensors = debiasing.correct(average, self._decision.stated.decay)
-            tensors = tensors | networks.take_undecided(average.claim)
+            if saved := average.claim.saved:
+                tensors = tensors | networks.take_undecided(saved.whole, saved.pieces)
             tensors = batch_statistics.choose(average, tensors, buffers)
             weights = weight_facts.of_pair(self._decision, average, "ema", tensors)
             warnings = decision_warnings.for_average(average)
@@ -222,9 +227,9 @@ class Checkpoint:
                 self._said.add(warning)
 
     def _explain_lack_of_trained(self, average: Average) -> CheckpointError:
-        pieces = average.claim.pieces
-        if pieces and len(pieces[0].networks) > 1:
-            cause = networks.explain_undecided(average.claim, pieces[0])
+        saved = average.claim.saved
+        if saved and len(saved.pieces[0].networks) > 1:
+            cause = networks.explain_undecided(saved.whole, saved.pieces[0])
             return CheckpointError(f"{self.path}: {cause}")
         older = (a.candidate for a in average.claim.asides if a.role == "other")
         return CheckpointError(

@@ -10,6 +10,7 @@ from jax_ema._files.index.values import Likeness
 from jax_ema._files.layouts.claims import Ground
 from jax_ema._files.optimizers import optimizer_states
 from jax_ema._files.reading.decision import Average
+from jax_ema._files.saved_run import run_step
 
 _FULL = 1e-3  # An average whose size is this close to its weights' lacks no more than that.
 _LONG_RUN = 100_000  # By then, the start has faded to 5e-5 at any decay up to 0.9999.
@@ -79,7 +80,7 @@ def _find_count(average: Average) -> int | None:
         stored.index.whole.count(parent(stored.full_location), "count"),
     )
     count = next((n for n in own if n is not None), None)
-    return optimizer_states.find_step(stored.index.whole) if count is None else count
+    return run_step.find_step(stored.index.whole) if count is None else count
 
 
 def _measure_size(average: Average) -> float | None:

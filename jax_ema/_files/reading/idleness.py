@@ -10,6 +10,7 @@ from jax_ema._files.index import values
 from jax_ema._files.layouts.claims import Ground
 from jax_ema._files.optimizers import optimizer_states
 from jax_ema._files.reading.decision import Average
+from jax_ema._files.saved_run import run_step
 
 _VOUCHED_FOR = (Ground.CALLER, Ground.METADATA)
 _NEAR_ONE = 0.25  # Values that all lie so near to 1 are a norm's scale, which started at 1.
@@ -73,10 +74,10 @@ def _should_have_acted(average: Average) -> bool:
         return False
     if average.layout.is_unset_at_zero:
         return True
-    if not average.layout.is_ours:
+    if (saved := average.claim.saved) is None:
         return has_stepped(average)
     # This package can start an average in the middle of a run, as a copy of the weights.
-    is_set = any(piece.is_set or piece.is_new for piece in average.claim.pieces)
+    is_set = bool(saved.scalars.new) or any(link.is_set(saved.name) for link in saved.parts)
     return not is_set and has_stepped(average) and bool(average.checked.differing)
 
 
@@ -84,5 +85,5 @@ def has_stepped(average: Average) -> bool:
     """Whether the checkpoint shows that the average's model was trained."""
     index, own = average.copies.model.index, average.claim.bookkeeping.optimizer
     if own is None:
-        return bool(optimizer_states.find_step(index.whole))
+        return bool(run_step.find_step(index.whole))
     return any(any(o.steps) for o in optimizer_states.read_all(index) if o.location == own)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from jax_ema._base import keywords
+from jax_ema._base.state_fields import AVERAGES
 from jax_ema._base.weights import order
 from jax_ema._files.index.candidates import Candidate
 from jax_ema._files.index.index import Index
@@ -81,7 +82,7 @@ def _find_ground(index: Index, location: str) -> Ground | None:
 def _find_ground_in_optimizer(index: Index, location: str) -> Ground | None:
     """An optimizer may keep an average of the whole model beside its moments."""
     is_moment = not optimizer_states.OPTAX_FIELDS.isdisjoint(location.split("."))
-    is_ours = any(index.has(at, optimizer_states.AVERAGES) for at in ("", *list_prefixes(location)))
+    is_ours = any(index.has(at, AVERAGES) for at in ("", *list_prefixes(location)))
     if is_moment or is_ours or not keywords.says_average(last(location)):
         return None
     return Ground.OPTAX_EMA if index.has(parent(location), "count", "ema") else Ground.AVERAGE_WORD

@@ -6,7 +6,7 @@ from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import join
 from jax_ema._files.layouts import table
 from jax_ema._files.layouts.claims import Claim, Finding
-from jax_ema._files.reading import networks, partners
+from jax_ema._files.reading import partners
 
 
 def list_findings(index: Index, name: str) -> list[Finding]:
@@ -26,8 +26,6 @@ def find_in_file(index: Index, name: str) -> list[Finding]:
     """What one layout finds, with the trained weights where it leaves those to be looked for."""
     findings: list[Finding] = []
     for found in table.get(name).find(index):
-        if isinstance(found, Claim) and found.pieces:
-            found = networks.pair(found)
         if isinstance(found, Claim) and found.search != "no" and not found.copies.trained:
             found = partners.pair([found])
             if found.search == "required" and not found.copies.trained:

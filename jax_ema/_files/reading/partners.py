@@ -25,8 +25,9 @@ from jax_ema._files.index.values import Likeness
 from jax_ema._files.layouts import holders
 from jax_ema._files.layouts.claims import Claim, Ground
 from jax_ema._files.optimizers import direction, optimizer_states
-from jax_ema._files.reading import dot_free, mirrors, nameless_lists, networks
+from jax_ema._files.reading import dot_free, mirrors, nameless_lists
 from jax_ema._files.reading.measurements import Measurement
+from jax_ema._files.saved_run import networks
 
 _MOST_NEIGHBOURS = 50  # A dict with more entries than this lists layers, and no models.
 _MOST_FITS = 8

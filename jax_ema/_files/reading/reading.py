@@ -1,10 +1,9 @@
 """`read`: any checkpoint, of either framework."""
 
-import contextlib
-import gc
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
+from jax_ema._base import collector
 from jax_ema._base.errors import ArgumentError
 from jax_ema._files.formats import opening
 from jax_ema._files.index.index import Index
@@ -54,21 +53,9 @@ def read(
     if decay is not None and not 0 <= decay < 1:
         raise ArgumentError(f"decay must be at least 0 and below 1, not {decay!r}.")
     stated = Stated(None if like is None else Names.of(like), decay, exchanged)
-    with _pause_collector():
+    with collector.paused():
         index = Index.of(opening.open_address(path, step))
         index = replicas.drop_axis(index) if unreplicate else replicas.mark(index)
         if at:
             index = index.within(index.resolve(at))
         return Checkpoint(decide(Evidence(index, layout), stated))
-
-
-@contextlib.contextmanager
-def _pause_collector() -> Iterator[None]:
-    """An index is many small objects that all survive, so collecting them only costs time."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()

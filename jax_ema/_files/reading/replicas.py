@@ -18,7 +18,7 @@ from jax_ema._files.index.locations import last
 _LOOKS, _LOOK_BYTES = 8, 2**22  # How many leaves are sampled, and how large one may be.
 _CONSIDERED = 1024
 # Each device may keep batch statistics of its own.
-_PER_DEVICE = {"mean", "var", "average", "hidden", "batch_stats"}
+_PER_DEVICE = {"mean", "var", "average", "hidden"}
 
 
 def mark(index: Index) -> Index:
@@ -81,11 +81,8 @@ def _choose_weights(tensors: Tensors) -> list[Tensor]:
 
 def _is_shared(name: str, tensor: Tensor) -> bool:
     """Whether every device must have the same value. Random keys and statistics need not."""
-    return (
-        dtypes.is_float(tensor.dtype)
-        and bool(tensor.size)
-        and _PER_DEVICE.isdisjoint(name.split("."))
-    )
+    is_statistic = last(name) in _PER_DEVICE or "batch_stats" in name.split(".")
+    return dtypes.is_float(tensor.dtype) and bool(tensor.size) and not is_statistic
 
 
 def _sample_ends(tensor: Tensor) -> tuple[np.ndarray, np.ndarray]:

@@ -1,28 +1,22 @@
 """The checkpoints that one run has saved into a folder, oldest first."""
 
 import collections
-import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from jax_ema._base.errors import CheckpointError, listing, warn
+from jax_ema._base.errors import CheckpointError, warn
 from jax_ema._base.weights import dtypes, progress
 from jax_ema._base.weights.tensors import Shape
-from jax_ema._files.formats import folder_format, shards
-from jax_ema._files.formats.orbax import folders
+from jax_ema._files.formats import file_names, run_folders
 from jax_ema._files.index import values
-from jax_ema._files.optimizers import optimizer_states
+from jax_ema._files.reading import series_steps
 from jax_ema._files.reading.checkpoint import Checkpoint
 from jax_ema._files.reading.decide import decide
 from jax_ema._files.reading.evidence import Evidence
-from jax_ema._files.storage import addresses, hub, spans
+from jax_ema._files.reading.series_steps import Series
+from jax_ema._files.storage import addresses
 from jax_ema._files.storage.failures import Unavailable
 
-Series = dict[Path, Checkpoint]
-NAMED_STEP = re.compile(r"(?i)(?<![a-z])(?:steps?|iter(?:ation)?s?|it)[-_=]?(\d+)")
-_NUMBER = re.compile(r"\d+(?:\.\d+(?:e-\d+)?)?")
-_NOT_A_CHECKPOINT = re.compile(r"\..*|.*orbax-checkpoint-tmp.*|tmp-checkpoint-\d+")
 _ONE_RUN = "Move one run's checkpoints into a folder of their own."
 # How much of a run a checkpoint holds. The series that holds the most stands for the run.
 _NOTHING, _WEIGHTS, _AVERAGE, _BOTH = range(4)
@@ -40,12 +34,12 @@ def open_series(
     `last.ckpt`, counts if it stores a later step than the others. The series ends at `step`, and
     begins with the `last` few before that, of which none may be damaged.
     """
-    opened, damaged = _open_all(_list_members(address), read)
+    opened, damaged = _open_all(run_folders.list_checkpoints(address), read)
     series = _find_series(opened)
-    paths = list(series) if step is None or not series else _end_at(step, series)
+    paths = list(series) if step is None or not series else series_steps.end_at(step, series)
     paths = paths[-last:] if last else paths
-    patterns = set(map(_name_pattern, series))
-    for path in filter(lambda path: _name_pattern(path) in patterns, damaged):
+    patterns = set(map(file_names.find_pattern, series))
+    for path in filter(lambda path: file_names.find_pattern(path) in patterns, damaged):
         if isinstance(damaged[path], Unavailable):
             raise damaged[path]
         if last and _lies_among(path, paths, is_open_ended=step is None):
@@ -57,36 +51,15 @@ def open_series(
 
 
 def _find_series(opened: Series) -> Series:
-    numbered = {path: ckpt for path, ckpt in opened.items() if _NUMBER.search(_stem(path))}
+    numbered = {path: ckpt for path, ckpt in opened.items() if file_names.has_number(path)}
     series = _sort(_choose_fullest(numbered or opened))
     rest = {path: ckpt for path, ckpt in opened.items() if path not in numbered}
     return series | _find_later(series, rest) if numbered and series else series
 
 
-def _end_at(step: int, series: Series) -> list[Path]:
-    paths = list(series)
-    numbers = find_name_numbers(paths) or []
-    for steps in ([ckpt.step for ckpt in series.values()], numbers):
-        if step in steps:
-            return paths[: list(steps).index(step) + 1]
-    raise CheckpointError(
-        f"No checkpoint in {paths[0].parent} has the step {step}. Pass the step of one of them."
-        + listing("they are", (path.name for path in paths))
-    )
-
-
 def _lies_among(path: Path, paths: list[Path], is_open_ended: bool) -> bool:
-    first, own, final = map(_list_whole_numbers, (paths[0], path, paths[-1]))
+    first, own, final = map(file_names.list_whole_numbers, (paths[0], path, paths[-1]))
     return first <= own and (is_open_ended or own <= final)
-
-
-def sort_by_step(named: list[tuple[str, Checkpoint]]) -> list[tuple[str, Checkpoint]]:
-    """Oldest first, if each shows a step of its own. A shell puts step_10000 before step_9000."""
-    in_names = [NAMED_STEP.search(ckpt.path.name) for _, ckpt in named]
-    for steps in ([c.step for _, c in named], [match and int(match[1]) for match in in_names]):
-        if None not in steps and len(set(steps)) == len(named):
-            return [named[at] for at in sorted(range(len(named)), key=lambda at: steps[at] or 0)]
-    return named
 
 
 def share_warnings(series: Series) -> Series:
@@ -95,19 +68,6 @@ def share_warnings(series: Series) -> Series:
     for ckpt in series.values():
         ckpt._said = said
     return series
-
-
-def find_name_numbers(paths: Sequence[Path]) -> list[int] | None:
-    """Each name's step, or else the one whole number in which the names differ."""
-    named = [NAMED_STEP.search(path.name) for path in paths]
-    if all(named):
-        return [int(match[1]) for match in named if match]
-    numbers = list(map(_list_whole_numbers, paths))
-    if len(set(map(len, numbers))) > 1:
-        return None
-    columns = [list(column) for column in zip(*numbers, strict=True)]
-    varying = columns if len(columns) == 1 else [c for c in columns if len(set(c)) > 1]
-    return varying[0] if len(varying) == 1 else None
 
 
 def narrow_to_params(ckpt: Checkpoint) -> Checkpoint:
@@ -151,26 +111,6 @@ def _has_params_prefix(ckpt: Checkpoint) -> bool:
     return bool(floats) and all(name.startswith("params.") for name in floats)
 
 
-def _list_members(address: addresses.Address) -> list[Path]:
-    """The weight files and the folders. Beside numbered ones, only numbered folders count."""
-    children = _list_children(address)
-    numbered = [child for child in children if _NUMBER.search(_stem(child))]
-    files = [child for child in children if folder_format.WEIGHT_FILE.fullmatch(child.name)]
-    others = (child for child in numbered or children if child not in files)
-    return files + [child for child in others if child.is_dir() or folders.is_msgpack(child)]
-
-
-def _list_children(address: addresses.Address) -> list[Path]:
-    """Less unfinished saves, and the shards that an index stands for."""
-    folder = addresses.resolve(address)
-    with spans.reading(folder), addresses.reaching(folder):
-        folder = hub.pin(folder)
-        children = addresses.list_folder(folder) if addresses.is_folder(folder) else []
-    names = {child.name for child in children}
-    finished = (child for child in children if not _NOT_A_CHECKPOINT.fullmatch(child.name))
-    return [child for child in finished if not shards.find_index(child.name, names)]
-
-
 def _open_all(
     paths: list[Path], read: Callable[[Path], Checkpoint]
 ) -> tuple[Series, dict[Path, CheckpointError]]:
@@ -196,47 +136,21 @@ def _rank(ckpt: Checkpoint) -> int:
 
 def _choose_fullest(opened: Series) -> Series:
     fullest = max(map(_rank, opened.values()), default=_NOTHING)
-    patterns = {_name_pattern(path) for path, ckpt in opened.items() if _rank(ckpt) == fullest}
-    return {path: ckpt for path, ckpt in opened.items() if _name_pattern(path) in patterns}
+    patterns = {
+        file_names.find_pattern(path) for path, ckpt in opened.items() if _rank(ckpt) == fullest
+    }
+    return {
+        path: ckpt for path, ckpt in opened.items() if file_names.find_pattern(path) in patterns
+    }
 
 
 def _sort(chosen: Series) -> Series:
     """In the run's order, with one checkpoint for each place in it."""
     places = collections.defaultdict(list)
-    for path, place in zip(chosen, _find_places(chosen), strict=True):
+    for path, place in zip(chosen, series_steps.find_places(chosen), strict=True):
         places[place].append(path)
     paths = [_choose_one({p: chosen[p] for p in places[place]}) for place in sorted(places)]
     return {path: chosen[path] for path in paths}
-
-
-def _find_places(chosen: Series) -> Iterable[tuple[int, ...]]:
-    numbers = [(number,) for number in find_name_numbers(list(chosen)) or ()]
-    steps = [(ckpt.step,) for ckpt in chosen.values() if ckpt.step is not None]
-    is_named = all(NAMED_STEP.search(path.name) for path in chosen)
-    if len(set(steps)) == len(chosen) and not is_named:
-        _require_one_count(chosen, steps, numbers)
-        return steps
-    if numbers:
-        return numbers
-    if len(set(map(_name_pattern, chosen))) > 1:
-        raise CheckpointError(
-            "Neither the names nor the contents of these checkpoints give their order. If they are "
-            "the parts of one checkpoint, pass the folder above. Otherwise put each one's step in "
-            f"its name, as in step_500.pt.{listing('they are', map(str, chosen))}"
-        )
-    return map(_list_whole_numbers, chosen)
-
-
-def _require_one_count(chosen: Series, steps: list[Any], numbers: list[Any]) -> None:
-    """A bare number may be a rank or a seed. But an optimizer's count may also start again."""
-    by_number = [step for _, step in sorted(zip(numbers, steps, strict=False))]
-    indexes = (ckpt._decision.index.whole for ckpt in chosen.values())
-    if by_number != sorted(by_number) and not all(map(optimizer_states.list_script_steps, indexes)):
-        raise CheckpointError(
-            "The numbers in these names and the optimizers' counts give different orders. Put each "
-            "one's step in its name, as in step_500.pt."
-            + listing("counts", (f"{path.name}: {ckpt.step}" for path, ckpt in chosen.items()))
-        )
 
 
 def _choose_one(twins: Series) -> Path:
@@ -274,16 +188,3 @@ def _find_later(series: Series, unnumbered: Series) -> Series:
 
 def _list_shapes(ckpt: Checkpoint) -> dict[str, Shape]:
     return {name: tensor.shape for name, tensor in ckpt._decision.first_model.bare.items()}
-
-
-def _stem(path: Path) -> str:
-    match = folder_format.WEIGHT_FILE.fullmatch(path.name)
-    return match[1] if match else path.name
-
-
-def _name_pattern(path: Path) -> str:
-    return _NUMBER.sub("#", path.name)
-
-
-def _list_whole_numbers(path: Path) -> tuple[int, ...]:
-    return tuple(int(text) for text in _NUMBER.findall(_stem(path)) if text.isdecimal())

@@ -22,6 +22,7 @@ from jax_ema._files.reading import adapter_settings, metadata, name_recovery
 from jax_ema._files.reading.decision import Average, Decision, read_stored_names
 from jax_ema._files.reading.model_names import Names
 from jax_ema._files.reading.name_recovery import NamedCopies
+from jax_ema._files.saved_run import run_step
 from jax_ema._files.storage import addresses
 
 
@@ -45,11 +46,13 @@ def name_sole(sole: Sole, like: Names | None) -> Tensors:
 def of_pair(decision: Decision, average: Average, role: Role, tensors: Tensors) -> Weights:
     """The average or its trained weights, whichever `tensors` are."""
     copies, names = average.copies, average.names
+    sources = [copies.average, copies.model] if role == "ema" else [copies.model]
+    weights = _make(decision.index, tensors, role, sources, names.like, names)
+    if saved := average.claim.saved:
+        origin = dataclasses.replace(weights._origin, pieces=saved.pieces)
+        weights = dataclasses.replace(weights, _origin=origin)
     if role != "ema":
-        return _make(decision.index, tensors, role, [copies.model], names.like, names)
-    weights = _make(
-        decision.index, tensors, role, [copies.average, copies.model], names.like, names
-    )
+        return weights
     stored = average.claim.bookkeeping
     own = set(names.averaged.values())
     borrowed = sum(tensor not in own for tensor in tensors.values())
@@ -137,7 +140,7 @@ def _describe_origin(checkpoint: Index, sources: list[Candidate]) -> Origin:
         tuple(dict.fromkeys(folders)),
         title,
         sources[0].describe(checkpoint.whole),
-        find_step=functools.partial(optimizer_states.find_step, whole),
+        find_step=functools.partial(run_step.find_step, whole),
         versions=next(filter(None, map(_find_versions, sources[::-1])), {}),
         notes=_read_notes(_find_file(sources[0])),
     )

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from jax_ema._base.errors import CheckpointError, listing, warn
-from jax_ema._files.formats import folder_format
+from jax_ema._files.formats import file_names, folder_format
 from jax_ema._files.storage import addresses, json_files
 from jax_ema._files.storage.atomic_write import Files
 from jax_ema._files.storage.copying import copy_file
@@ -24,7 +24,7 @@ _ORIGINAL = "original"  # The same model in its maker's own format.
 
 
 def is_weight_file(name: str) -> bool:
-    return bool(folder_format.WEIGHT_FILE.fullmatch(name) or _OTHER_WEIGHTS.fullmatch(name))
+    return bool(file_names.WEIGHT_FILE.fullmatch(name) or _OTHER_WEIGHTS.fullmatch(name))
 
 
 def copy_companions(homes: list[Path], folder: Path) -> Files:

@@ -11,7 +11,7 @@ from jax_ema._base.errors import warn
 from jax_ema._base.weights import adapters, overlays
 from jax_ema._base.weights.tensors import Tensors
 from jax_ema._base.weights.weights import Origin, Weights, as_weights
-from jax_ema._files.formats import folder_format, pipelines
+from jax_ema._files.formats import file_names, pipelines
 from jax_ema._files.reading import adapter_settings
 from jax_ema._files.reading.checkpoint import Checkpoint
 from jax_ema._files.reading.reading import read
@@ -100,7 +100,7 @@ def open_components(folder: Path | None) -> dict[str, Weights]:
     models = {
         k: home
         for k, home in homes.items()
-        if any(folder_format.WEIGHT_FILE.fullmatch(c.name) for c in home.iterdir())
+        if any(file_names.WEIGHT_FILE.fullmatch(c.name) for c in home.iterdir())
     }
     return {name: read(home).weights() for name, home in models.items()}
 

@@ -7,9 +7,11 @@ from jax_ema._base.errors import CheckpointError
 from jax_ema._files.layouts.claims import Ground
 from jax_ema._files.reading.checkpoint import Checkpoint
 from jax_ema._files.reading.decision import Average
+from jax_ema._files.saved_run import networks
+from jax_ema._files.saved_run.links import Piece
 from jax_ema._trees import covering, paths
-from jax_ema.checkpoint._evaluating import completing, pieces, plain_average
-from jax_ema.checkpoint._filling import loading
+from jax_ema.checkpoint._evaluating import plain_average
+from jax_ema.checkpoint._filling import completing, loading
 from jax_ema.checkpoint._filling.matching import Edits
 
 
@@ -20,15 +22,15 @@ def load(
     online: str | None,
     edits: Edits,
 ) -> Any:
-    """`read` has the caller's path and arguments."""
-    tree, ckpt = paths.split_nnx(like)[0], read()
-    name = _settle_name(ckpt, tree) if name is None and like is not None else name
-    if _wants_device_axis(ckpt, name, tree):
+    """`read` has the caller's path and arguments. `like` has no NNX objects, only their states."""
+    ckpt = read()
+    name = _settle_name(ckpt, like) if name is None and like is not None else name
+    if _wants_device_axis(ckpt, name, like):
         read = functools.partial(read, unreplicate=False)
         ckpt = read()
     average = ckpt._decision.get_average(name)
     if average is not None and _is_ours(ckpt, average):
-        return _load_ours(ckpt, average, like, tree, online, edits)
+        return _load_ours(ckpt, average, like, online, edits)
     if average is not None and online is not None:
         ckpt, name = read(layout={"ema": str(average.copies.average), "online": online}), None
     weights = ckpt.ema(name)
@@ -37,7 +39,9 @@ def load(
             "These weights have PyTorch's names and axes. "
             "Use pytorch.to_flax(read(path).ema(), like)."
         )
-    return loading.load_tree(weights) if like is None else loading.load_into(like, weights, edits)
+    if like is None:
+        return loading.load_tree(weights)
+    return loading.load_into(like, functools.partial(completing.from_weights, weights), edits)
 
 
 def _wants_device_axis(ckpt: Checkpoint, name: str | None, tree: Any) -> bool:
@@ -54,7 +58,9 @@ def _settle_name(ckpt: Checkpoint, tree: Any) -> str | None:
     averages = ckpt._decision.averages
     if ckpt._decision.default or len(averages) < 2:
         return None
-    outlines = {name: pieces.outline(average.copies.average) for name, average in averages.items()}
+    outlines = {
+        name: completing.outline(average.copies.average) for name, average in averages.items()
+    }
     asked = list(covering.place(outlines, tree))
     return asked[0] if len(asked) == 1 else None
 
@@ -65,14 +71,22 @@ def _is_ours(ckpt: Checkpoint, average: Average) -> bool:
 
 
 def _load_ours(
-    ckpt: Checkpoint, average: Average, like: Any, tree: Any, online: str | None, edits: Edits
+    ckpt: Checkpoint, average: Average, like: Any, online: str | None, edits: Edits
 ) -> Any:
     """Our states show what they have left out, and may each hold a piece of the average."""
     ckpt._require_usable(average)
     with ckpt._name_errors():
         average.copies.average.require_whole()
-    own = pieces.list_all(average, online)
+    pieces = networks.settle(_list_pieces(average), online)
     ckpt._warn(())
     if like is None:
-        return loading.load_tree(plain_average.complete(own))
-    return loading.load_source(like, completing.make_source(own, tree), edits)
+        return loading.load_tree(plain_average.complete(pieces))
+    return loading.load_into(like, functools.partial(completing.from_pieces, pieces), edits)
+
+
+def _list_pieces(average: Average) -> tuple[Piece, ...]:
+    """What `write` has stored is one piece."""
+    if average.claim.saved:
+        return average.claim.saved.pieces
+    copies = average.copies
+    return (Piece(copies.average, networks=(copies.trained,) if copies.trained else ()),)

@@ -1,6 +1,6 @@
 """An average that this package stored, whole and in its stored structure, for no given model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,14 +10,14 @@ from jax_ema._base.weights.weights import Origin, Weights
 from jax_ema._files.index import nesting
 from jax_ema._files.index.candidates import Candidate
 from jax_ema._files.index.locations import join, last, parent
-from jax_ema._files.layouts.claims import Piece
-from jax_ema._files.reading.networks import Options, list_trained
-from jax_ema.checkpoint._evaluating.pieces import list_stored, take
+from jax_ema._files.saved_run.links import Piece
+from jax_ema._files.saved_run.networks import Options, list_trained
+from jax_ema.checkpoint._filling.completing import list_stored
 
 _STREAM_FIELDS = ("key", "count")  # Of one of NNX's random streams.
 
 
-def complete(pieces: list[Piece]) -> Weights:
+def complete(pieces: Sequence[Piece]) -> Weights:
     """With the trained network's values for what it does not cover."""
     averaged: Tensors = {}
     for piece in pieces:
@@ -37,10 +37,10 @@ def _take_trained(piece: Piece, averaged: Tensors) -> Tensors:
     covered = averaged.keys() - placeholders.keys()
     trained = list_trained(piece)
     wanted = (name for name in trained if name not in covered and not _is_stream(name, trained))
-    return {name: take(name, trained[name]) for name in wanted}
+    return {name: trained[name].take(name) for name in wanted}
 
 
-def _make_whole_nester(pieces: list[Piece], is_nnx: bool) -> Callable[[Mapping[str, Any]], Any]:
+def _make_whole_nester(pieces: Sequence[Piece], is_nnx: bool) -> Callable[[Mapping[str, Any]], Any]:
     """Into the structure of the trained networks, which have more than the average."""
     networks = [piece.networks[0] for piece in pieces if piece.networks]
     nest = _make_nester([*networks, *(piece.average for piece in pieces)])

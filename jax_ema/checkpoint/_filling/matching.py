@@ -4,12 +4,16 @@ import dataclasses
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import numpy as np
+
 from jax_ema._base.errors import CheckpointError, differences
 from jax_ema._base.weights.tensors import Tensor, Tensors
 from jax_ema._trees import paths, placement
 from jax_ema._trees.paths import Path
 from jax_ema.checkpoint._filling import resizing, selecting
 from jax_ema.checkpoint._filling.selecting import Patterns, Spelling
+
+_STATISTICS = {"mean": 0, "var": 1}  # Flax's names, each with its initial value.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +59,8 @@ def match(
     found, kept = _complete(
         paths.without(found, fresh), paths.without(by_name, fresh), leaves, source
     )
+    if edits is not None:
+        kept -= {name for name in kept if _is_new_statistic(name, wanted[name])}
     resized = {name for name in named if resizing.can_resize(found.get(name), wanted.get(name))}
     settled = fresh | kept | resized
     _require_fit(paths.without(wanted, settled), paths.without(found, settled), spellings, edits)
@@ -78,6 +84,12 @@ def _complete(
     lacking = {path: leaves[path] for path in paths.without(absent, others).values()}
     kept = (path for path in source.list_kept(lacking) if not placement.is_abstract(lacking[path]))
     return found | others, set(map(".".join, kept))
+
+
+def _is_new_statistic(name: str, leaf: Any) -> bool:
+    """A batch norm that has seen no data would spoil every output of the trained weights."""
+    start = _STATISTICS.get(name.rpartition(".")[2])
+    return start is not None and bool((placement.read_ref(leaf) == start).all())
 
 
 def _require_values(
@@ -107,7 +119,7 @@ def _advise(
 ) -> str:
     if wanted.keys().isdisjoint(found):
         return ""  # It is another model, or the wrong part of the checkpoint.
-    same = {k for k in wanted.keys() & found.keys() if tuple(wanted[k].shape) == found[k].shape}
+    same = {k for k in wanted.keys() & found.keys() if np.shape(wanted[k]) == found[k].shape}
     changed = list(paths.without({**wanted, **found}, same))
     reshaped = {name for name in changed if resizing.can_resize(found.get(name), wanted.get(name))}
     before = dataclasses.asdict(edits)

@@ -1,7 +1,6 @@
 """Finds the average that a JAX run kept by itself, for `checkpoint.adopt`."""
 
 import functools
-from collections.abc import Collection
 from typing import Any
 
 from jax_ema._base.errors import CheckpointError, differences, listing, warn
@@ -12,11 +11,10 @@ from jax_ema._files.index.locations import join
 from jax_ema._files.reading.checkpoint import Checkpoint
 from jax_ema._files.reading.reading import read
 from jax_ema._files.storage.addresses import Address
+from jax_ema._trees import covering, paths
 from jax_ema._trees.paths import Path
-from jax_ema.checkpoint._filling import loading
+from jax_ema.checkpoint._filling import completing, loading
 from jax_ema.checkpoint._restoring.changes import Adoption
-
-_COLLECTION = ("params",)  # One side may hold Linen's variables, and the other only these.
 
 
 def find_other_average(path: Address, step: int | None) -> str | None:
@@ -40,7 +38,8 @@ def describe(path: Address, at: str | None, count: int | None, decay: float | No
             + decision.index.list_choices("tensors are at")
         )
     average = decision.default
-    if average is None or len(ckpt.names) > 1:
+    rivals = (one for one in decision.averages.values() if one is not average and one.is_sure)
+    if average is None or any(rivals):
         places = (str(one.copies.average) for one in decision.averages.values())
         raise CheckpointError(
             f"{ckpt.path} has several averages. Pass at= the one to adopt, and keep the others in "
@@ -67,26 +66,17 @@ def _settle_count(ckpt: Checkpoint, given: int | None) -> int:
 
 
 def _load(ckpt: Checkpoint, wanted: dict[Path, Any], name: str) -> dict[Path, Any]:
-    tensors = loading.trim_names(ckpt.ema().tensors)
-    names = _match_names(wanted, tensors)
-    found = {names[path]: tensors[names[path]] for path in wanted if names[path] in tensors}
-    leaves = {names[path]: leaf for path, leaf in wanted.items()}
+    tensors = completing.trim_names(ckpt.ema().tensors)
+    leaves = {".".join(path): leaf for path, leaf in wanted.items()}
+    names = covering.match_names(leaves, tensors)
+    found = {name: tensors[stored] for name, stored in names.items()}
     if problems := differences(leaves, found, (f"the link's {name!r}", "the stored average")):
         raise CheckpointError(
             f"The average in {ckpt.path} does not fit the link.{problems}\nPass at= the tree that "
             "has the link's weights, or give the link the old average's mask."
         )
-    _warn_of_dropped(ckpt, {k: t for k, t in tensors.items() if k not in found})
-    return {path: loading.load_leaf(path, found[names[path]], wanted[path]) for path in wanted}
-
-
-def _match_names(wanted: Collection[Path], stored: Collection[str]) -> dict[Path, str]:
-    options = (
-        {path: ".".join(path) for path in wanted},
-        {path: ".".join((*_COLLECTION, *path)) for path in wanted},
-        {path: ".".join(path[1:] if path[:1] == _COLLECTION else path) for path in wanted},
-    )
-    return max(options, key=lambda names: sum(name in stored for name in names.values()))
+    _warn_of_dropped(ckpt, paths.without(tensors, set(names.values())))
+    return {path: loading.load_leaf(path, found[".".join(path)], x) for path, x in wanted.items()}
 
 
 def _warn_of_dropped(ckpt: Checkpoint, rest: dict[str, Tensor]) -> None:

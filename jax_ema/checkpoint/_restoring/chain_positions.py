@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 
+from jax_ema._base import chains
+from jax_ema._base.state_fields import AVERAGES, TREES
 from jax_ema._core import state as states
 from jax_ema._trees import paths
 from jax_ema._trees.paths import Path
@@ -13,10 +15,8 @@ from jax_ema.checkpoint._restoring.sources import Sources
 
 Trie = dict[str, "Trie"]
 Links = Mapping[Path, Mapping[Path, Any]]  # The leaves of each link, named from there.
-# NNX keeps no class of a state, so there only the key can say.
-_OPTIMIZER_KEYS = ("opt_state", "opt_states")
 # A named tuple with one of these fields is the caller's own training state.
-_RUN_FIELDS = frozenset({"params", "model", "variables", *_OPTIMIZER_KEYS})
+_RUN_FIELDS = frozenset({"params", "model", "variables", *chains.OPTIMIZER_KEYS})
 
 
 def find_optimizers(like: Any, leaves: Iterable[Path]) -> set[Path]:
@@ -24,7 +24,7 @@ def find_optimizers(like: Any, leaves: Iterable[Path]) -> set[Path]:
     nodes = jax.tree.leaves_with_path(like, _is_optimizer)
     found = {paths.spell(path) for path, node in nodes if _is_optimizer(node)}
     for path in leaves:
-        depth = next((n for n, key in enumerate(path, 1) if key in _OPTIMIZER_KEYS), None)
+        depth = next((n for n, key in enumerate(path, 1) if key in chains.OPTIMIZER_KEYS), None)
         if depth:
             found.add(path[:depth])
     found |= states.find(like).keys()
@@ -36,14 +36,7 @@ def _is_optimizer(node: Any) -> bool:
     if type(node) in (tuple, collections.OrderedDict):
         members = list(node.values() if isinstance(node, dict) else node)
         return any(map(_is_optimizer, members)) and all(map(_may_be_state, members))
-    library = type(node).__module__.partition(".")[0]
-    is_weights = type(node).__name__.endswith("Params")  # Those of `lookahead`.
-    return (
-        isinstance(node, tuple)
-        and library in ("optax", "jax_ema")
-        and not is_weights
-        and not paths.is_hole(node)
-    )
+    return chains.has_state_class(node)
 
 
 def _may_be_state(node: Any) -> bool:
@@ -57,7 +50,7 @@ def _may_be_state(node: Any) -> bool:
 
 def _find_links(leaves: Collection[Path]) -> list[Path]:
     """The states of `ema` and `averager` that have these leaves, in their chains' order."""
-    found = {path[: path.index(states.AVERAGES)] for path in leaves if states.AVERAGES in path}
+    found = {path[: path.index(AVERAGES)] for path in leaves if AVERAGES in path}
     found |= {path[:-2] for path in leaves if path[-2:-1] == ("filled_residual",)}  # All masked.
     return sorted(found, key=lambda at: [(len(key), key) for key in at])
 
@@ -163,7 +156,7 @@ def _list_left_over(olds: Links, news: Links, used: set[Path], taken: set[Path])
 
     Where links were joined, the counters of all but the chief one are not missed.
     """
-    scalars = {path for leaves in news.values() for path in leaves if path[0] not in states.TREES}
+    scalars = {path for leaves in news.values() for path in leaves if path[0] not in TREES}
     left = Sources()
     for old, leaves in olds.items():
         own = paths.without(leaves, scalars) if old in used else leaves
@@ -194,7 +187,7 @@ def _pair_by_order(olds: Links, news: Links) -> dict[Path, list[Path]]:
 
 
 def _list_averaged(links: Links) -> dict[Path, set[Path]]:
-    return {at: {path for path in own if path[0] == states.AVERAGES} for at, own in links.items()}
+    return {at: {path for path in own if path[0] == AVERAGES} for at, own in links.items()}
 
 
 def _are_disjoint(sets: Collection[set[Path]]) -> bool:

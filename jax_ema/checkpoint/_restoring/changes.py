@@ -38,6 +38,7 @@ class Changes:
     fresh: Patterns = ()
     resized: Patterns = ()
     optimizer: bool = True
+    online: str | None = None
     adoption: Adoption | None = None
     find_other_average: Callable[[], str | None] = lambda: None
 

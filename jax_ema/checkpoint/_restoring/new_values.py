@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jax_ema._base.state_fields import AVERAGES, RESIDUALS
 from jax_ema._core import state as states
 from jax_ema._trees import paths, placement
 from jax_ema._trees.paths import Path
@@ -13,7 +14,7 @@ from jax_ema.checkpoint._restoring.changes import Leaves
 from jax_ema.checkpoint._restoring.planning import RestorePlan, Sides
 from jax_ema.checkpoint._restoring.stored import Stored
 
-Copies = Mapping[Path, Path]
+Originals = Mapping[Path, Path]  # By each leaf that is a copy, its weight.
 # The fields in which an Optax optimizer starts with a copy of the weights, as `schedule_free` does.
 _START_FIELDS = frozenset({"z", "x0", "params0", "init_params", "init_particles", "cache"})
 
@@ -36,7 +37,7 @@ def _is_copy(sides: Sides, path: Path, placeholders: set[Path]) -> bool:
     if len(sides.owners.weights.get(path, ())) != 1:
         return False
     tree = sides.owners.trees[path]
-    if states.AVERAGES in tree:
+    if AVERAGES in tree:
         return tree in placeholders or placement.is_abstract(sides.wanted[path])
     return not _START_FIELDS.isdisjoint(tree[-1:])
 
@@ -44,19 +45,19 @@ def _is_copy(sides: Sides, path: Path, placeholders: set[Path]) -> bool:
 def _list_placeholders(like: Any) -> set[Path]:
     """The averages that have yet to start. The weights may have been loaded since `init`."""
     return {
-        (*at, states.AVERAGES, name)
+        (*at, AVERAGES, name)
         for at, fields in states.find(like).items()
-        for name in fields.get(states.AVERAGES, ())
+        for name in fields.get(AVERAGES, ())
         if np.all(states.is_new(fields, name))
     }
 
 
 def _is_residual(plan: RestorePlan, path: Path) -> bool:
     at = paths.ancestor(path, plan.sides.links)
-    return at is not None and path[len(at)] == states.RESIDUALS
+    return at is not None and path[len(at)] == RESIDUALS
 
 
-def keep(plan: RestorePlan, targets: Leaves, copies: Copies) -> Leaves:
+def keep(plan: RestorePlan, targets: Leaves, copies: Originals) -> Leaves:
     """The leaves that keep `like`'s values, in buffers of their own."""
     kept = plan.own - copies.keys()
     return {path: placement.place_like(_get_own(plan, path), targets[path]) for path in kept}
@@ -67,7 +68,7 @@ def _get_own(plan: RestorePlan, path: Path) -> Any:
     return np.zeros(leaf.shape, leaf.dtype) if placement.is_abstract(leaf) else leaf
 
 
-def resize(stored: Stored, plan: RestorePlan, targets: Leaves, copies: Copies) -> Leaves:
+def resize(stored: Stored, plan: RestorePlan, targets: Leaves, copies: Originals) -> Leaves:
     """The resized leaves."""
     tensors = stored.open_arrays({plan.read[path] for path in plan.resized}) if plan.resized else {}
 

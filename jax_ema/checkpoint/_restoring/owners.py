@@ -5,23 +5,19 @@ A moment or an average is a tree inside an optimizer's state that has the names 
 
 import collections
 import dataclasses
-import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import jax
 
-from jax_ema._base.weights import order
-from jax_ema._core import state as states
+from jax_ema._base import network_keys
+from jax_ema._base.state_fields import AVERAGES
 from jax_ema._trees import paths
 from jax_ema._trees.paths import Path
 from jax_ema.checkpoint._filling.selecting import Spelling
 
 Leaves = Mapping[Path, Any]
-# Among networks of one shape, the keys that the trained one tends to have, likeliest last.
-_TRAINED_KEYS = (("params", "model"), ("student", "online", "policy"))
 _DEPTHS = (0, 1)  # An optimizer may keep several leaves for a weight, a level down, as SM3 does.
-_COMMON_WORDS = {"opt", "state", "ema"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,8 +92,8 @@ def _list_nnx_models(like: Any) -> set[Path]:
 def _list_averages(leaves: Leaves) -> dict[Path, dict[Path, Any]]:
     found: dict[Path, dict[Path, Any]] = collections.defaultdict(dict)
     for path, leaf in leaves.items():
-        if states.AVERAGES in path:
-            depth = path.index(states.AVERAGES) + 2
+        if AVERAGES in path:
+            depth = path.index(AVERAGES) + 2
             found[path[:depth]][path[depth:]] = leaf
     return found
 
@@ -143,12 +139,18 @@ class _NetworkSearch:
 
     def rank(self, at: Path, leaves: Leaves) -> list[Path]:
         """The networks that a tree most likely follows."""
-        ranked = collections.defaultdict(list)
-        for root in self._list_roots(leaves):
-            if all((*root, *name) in self._outer for name in leaves):
-                fits = all(_shape(self._outer[*root, *k]) == _shape(x) for k, x in leaves.items())
-                ranked[fits, *_measure_nearness(root, at)].append(root)
-        return sorted(ranked[max(ranked)]) if ranked else []
+        roots = self._list_roots(leaves)
+        named = [root for root in roots if all((*root, *name) in self._outer for name in leaves)]
+        fitting = [
+            root
+            for root in named
+            if all(_shape(self._outer[*root, *name]) == _shape(x) for name, x in leaves.items())
+        ]
+        found = {".".join(root): root for root in fitting or named}
+        chosen = [found[location] for location in network_keys.choose(".".join(at), found)]
+        # A plan reads no values, so the outermost stands, and `model` beside another key.
+        ranks = {root: (-len(root), "model" in root) for root in chosen}
+        return sorted(root for root in chosen if ranks[root] == max(ranks.values()))
 
     def _list_roots(self, leaves: Leaves) -> set[Path]:
         name = max(leaves, key=len, default=None)
@@ -166,13 +168,3 @@ class _NetworkSearch:
 
 def _shape(leaf: Any) -> tuple[int, ...]:
     return tuple(getattr(leaf, "shape", ()))
-
-
-def _measure_nearness(root: Path, tree: Path) -> tuple[int, ...]:
-    """By a shared path, by shared words as in `critic` and `critic_opt`, by depth and by key."""
-    shared = order.shared_start(root, tree)
-    words = [
-        set(re.findall("[a-z0-9]+", " ".join(path).lower())) for path in (root, tree[: shared + 2])
-    ]
-    usual = max((n for n, keys in enumerate(_TRAINED_KEYS, 1) if set(keys) & set(root)), default=0)
-    return shared, len(words[0] & words[1] - _COMMON_WORDS), -len(root), usual

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ema._base.errors import CheckpointError, describe, listing
+from jax_ema._base.state_fields import AVERAGES
 from jax_ema._core import blend
 from jax_ema._core import state as states
 from jax_ema._trees import paths, placement
@@ -27,13 +28,12 @@ class Sides:
         links: The paths of its averages' states.
         sources: For each stored leaf that is not ignored, its path in the checkpoint.
         held: The type and shape of each of those.
-        copies: The leaves that are copies of other restored ones.
     """
 
     def __init__(self, stored: Stored, like: Any, wanted: Leaves, changes: Changes) -> None:
         self._like, self.wanted, self.links = like, wanted, list(states.find(like))
         held = _list_held(stored)
-        self.sources, self.copies = sources.list_all(stored, held, wanted, self.links, changes)
+        self.sources = sources.list_all(stored, held, like, wanted, changes)
         self.optimizers = chain_positions.find_optimizers(like, [*wanted, *self.sources])
         if self.sources.keys() != wanted.keys():
             stops = set(self._like_owners.trees.values())
@@ -71,7 +71,7 @@ class Sides:
         """The leaves that only one side has, or that the two have in different shapes."""
         shared = self.wanted.keys() & self.held.keys()
         reshaped = {p for p in shared if _shape(self.wanted[p]) != _shape(self.held[p])}
-        return (self.wanted.keys() ^ self.held.keys()) - self.copies.keys() | reshaped
+        return (self.wanted.keys() ^ self.held.keys()) | reshaped
 
     def can_resize(self, path: Path) -> bool:
         """A factored moment can be resized only while its axis is the same one of its weight."""
@@ -116,8 +116,7 @@ class RestorePlan:
     @functools.cached_property
     def needed(self) -> Leaves:
         """The leaves of `like` that the checkpoint must have."""
-        others = self.own | self.started.keys() | self.sides.copies.keys()
-        return paths.without(self.sides.wanted, others)
+        return paths.without(self.sides.wanted, self.own | self.started.keys())
 
     @functools.cached_property
     def problems(self) -> str:
@@ -169,7 +168,7 @@ def _judge_holders(sides: Sides, side: Leaves, fresh: set[Path]) -> dict[Path, b
     """For each path above a moment, whether all the moments below it are fresh."""
     is_all_fresh: dict[Path, bool] = {}
     for path in side.keys() & sides.owners.trees.keys():
-        if states.AVERAGES in path:
+        if AVERAGES in path:
             continue
         for depth in range(len(sides.owners.trees[path])):
             holder = path[:depth]

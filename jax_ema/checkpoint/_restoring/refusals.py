@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from jax_ema._base import chains
 from jax_ema._base.errors import CheckpointError, listing
-from jax_ema._core import state as states
+from jax_ema._base.state_fields import AVERAGES
 from jax_ema._core import taking
 from jax_ema._trees import covering, paths
 from jax_ema._trees.paths import Path
@@ -98,7 +99,7 @@ def _hint_at_extra(plan: RestorePlan, extra: set[Path], changes: Changes) -> Ite
     """For stored leaves that `like` lacks. `adopt` has none of these arguments."""
     if changes.adoption:
         return
-    has_averages = any(states.AVERAGES in path for path in extra)
+    has_averages = any(AVERAGES in path for path in extra)
     if has_averages and plan.sides.links:
         ignored = _enclose(plan, extra)
         yield f"To drop the averages that `like` has no place for, pass ignore={ignored}."
@@ -134,10 +135,11 @@ def _require_links_were_last(stored: Stored, like: Any, plan: RestorePlan) -> No
     """Readers refuse the average of a link that is not last. Moving the link must not hide that."""
     for at in plan.sides.links:
         old = plan.read.get((*at, "count"), (*at, "count"))[:-1]
-        if old != at and stored.is_misplaced(old) and taking.find_culprit(like, at) is None:
-            raise stored.explain_misplaced(
-                f"To start its average again, pass ignore={paths.show(old)!r} and init_ema_from= "
-                "the path of the trained weights."
+        link = stored.find_link(old) if old != at else None
+        if link and link.is_misplaced and taking.find_culprit(like, at) is None:
+            raise CheckpointError(
+                f"{stored.path}: {chains.MISPLACED}\nTo start its average again, pass "
+                f"ignore={paths.show(old)!r} and init_ema_from= the path of the trained weights."
             )
 
 

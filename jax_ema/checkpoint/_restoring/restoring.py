@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 
 from jax_ema._base.errors import CheckpointError, listing, warn
+from jax_ema._base.state_fields import AVERAGES, FRESH, RESIDUALS, SET_MARK, SETTINGS
 from jax_ema._core import state as states
 from jax_ema._trees import paths, placement
 from jax_ema._trees.paths import Path
+from jax_ema.checkpoint._filling import loading
 from jax_ema.checkpoint._restoring import new_values, planning, refusals, targets
 from jax_ema.checkpoint._restoring.changes import Adoption, Changes, Leaves
 from jax_ema.checkpoint._restoring.sources import Sources
-from jax_ema.checkpoint._restoring.stored import Stored, as_leaf
+from jax_ema.checkpoint._restoring.stored import Stored
 
 _NEW_STATE = {"count": 0, "every": 1, "start": 0, "debias": False, "offload": False}
 
@@ -36,11 +38,11 @@ def _restore(stored: Stored, like: Any, changes: Changes) -> Any:
     sides = planning.Sides(stored, like, wanted, changes)
     plan = planning.make(sides, changes)
     refusals.check(stored, like, plan, changes)
-    copies = paths.without(sides.copies, plan.own)
-    copies |= new_values.list_copies(like, plan)
+    copies = new_values.list_copies(like, plan)
     if changes.init_ema_from is not None:
         restored = plan.needed.keys() | plan.own
-        copies |= _list_starts(stored, plan.started, restored, paths.parse(changes.init_ema_from))
+        trained = paths.resolve(changes.init_ema_from, wanted)
+        copies |= _list_starts(stored, plan.started, restored, trained)
         _warn_of_other_average(stored, plan.started, changes)
 
     wanted = targets.complete(wanted, like, sides.links)
@@ -60,7 +62,9 @@ def _read(stored: Stored, sources: Sources, wanted: Leaves) -> Leaves:
     """Where a `partition` has split a link, several leaves come from one."""
     first = {stored_at: path for path, stored_at in sources.items()}
     loaded = stored.read({stored_at: wanted[path] for stored_at, path in first.items()})
-    values = {path: as_leaf(loaded.pop(at), wanted[path]) for at, path in first.items()}
+    values = {
+        path: loading.place(path, loaded.pop(at), wanted[path], True) for at, path in first.items()
+    }
     return values | {
         path: placement.place_like(values[first[stored_at]], wanted[path])
         for path, stored_at in paths.without(sources, values).items()
@@ -71,7 +75,7 @@ def _adopt(adoption: Adoption, wanted: Leaves, ours: list[Path]) -> Leaves:
     """The leaves that make each average of each link the adopted one."""
     new: Leaves = {}
     for name in sorted({path[0] for at in ours for path in paths.below(wanted, (*at, "filled"))}):
-        parts = {at: paths.below(wanted, (*at, states.AVERAGES, name)) for at in ours}
+        parts = {at: paths.below(wanted, (*at, AVERAGES, name)) for at in ours}
         whole = dict(collections.ChainMap(*parts.values()))
         if sum(map(len, parts.values())) > len(whole):
             raise CheckpointError(
@@ -102,7 +106,7 @@ def _start_new(started: dict[Path, Path], wanted: Leaves, restored: Leaves) -> L
     first = {path: _first_value(path[len(at) :], wanted[path]) for path, at in started.items()}
     for path, at in started.items():
         if path[len(at)] == "filled_residual" and (*at, "count") in restored:
-            first[path] = states.SET_MARK
+            first[path] = SET_MARK
     return {path: placement.place_like(value, wanted[path]) for path, value in first.items()}
 
 
@@ -113,13 +117,13 @@ def _list_starts(
     copies = {
         path: paths.trim((*trained, *path[len(at) + 2 :]))
         for path, at in started.items()
-        if path[len(at)] == states.AVERAGES
+        if path[len(at)] == AVERAGES
     }
     lacking = sorted({paths.show(path) for path in copies.values() if path not in restored})
     if lacking:
         raise CheckpointError(
             f"init_ema_from={paths.show(trained)!r} does not lead to the trained weights in "
-            f"{stored.path}. Pass their path in `like`, with slashes between the levels."
+            f"{stored.path}. Pass their path in `like`, with dots or slashes between the levels."
             + listing("not found", lacking)
             + listing("the top level has", sorted({path[0] for path in restored if path}))
         )
@@ -128,17 +132,17 @@ def _list_starts(
 
 def _first_value(path: Path, like: Any) -> Any:
     field = path[0]
-    if field == states.RESIDUALS:
+    if field == RESIDUALS:
         return np.zeros(like.shape, like.dtype)
-    if field in (*states.SETTINGS, "offload") and not placement.is_abstract(like):
+    if field in (*SETTINGS, "offload") and not placement.is_abstract(like):
         return like
-    return (states.FRESH | _NEW_STATE)[field]
+    return (FRESH | _NEW_STATE)[field]
 
 
 def _compare_settings(stored: Stored, at: Path, wanted: Leaves, values: Leaves) -> None:
     changes = [
         f"{field}={was} in the checkpoint, {field}={now} now"
-        for field in states.SETTINGS
+        for field in SETTINGS
         if not placement.is_abstract(wanted[*at, field])
         and (was := states.scalar(values[*at, field])) != (now := states.scalar(wanted[*at, field]))
     ]

@@ -1,19 +1,19 @@
 """One stored checkpoint: its structure, and reads of chosen leaves."""
 
 import contextlib
+import functools
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint
 from etils import epath
 from orbax.checkpoint import v1 as ocp
 
+from jax_ema._base import collector
 from jax_ema._base.errors import CheckpointError
 from jax_ema._base.weights.tensors import Tensor
-from jax_ema._core import taking
 from jax_ema._files.formats import zarr_arrays
 from jax_ema._files.formats.orbax import (
     empty_arrays,
@@ -23,6 +23,11 @@ from jax_ema._files.formats.orbax import (
     steps,
     tree_index,
 )
+from jax_ema._files.index.index import Index
+from jax_ema._files.index.locations import with_dots
+from jax_ema._files.reading import replicas
+from jax_ema._files.saved_run.description import SavedRun
+from jax_ema._files.saved_run.links import SavedLink
 from jax_ema._files.storage import addresses, failures
 from jax_ema._files.writing.orbax.saving import clashes, require_reachable
 from jax_ema._trees import paths, placement
@@ -42,7 +47,7 @@ class Stored:
         self.path, self._root, self.other_items = items.path, items.root, items.others
         self._folders = {name: items.folder(name) for name in items.trees}
         self._witness = folders.find_witness(self._folders[items.trees[0]])
-        with self._opening() as root:
+        with self._opening() as root, collector.paused():
             self._trees = {name: self._metadata(root, name) for name in items.trees}
         self._empty = empty_arrays.read(self._root)
         self._items = {name: _add_empty(tree, self._empty) for name, tree in self._trees.items()}
@@ -101,17 +106,23 @@ class Stored:
                 found |= dict(zip(chosen, arrays, strict=True))
         return found
 
-    def is_misplaced(self, link: Path) -> bool:
-        """Whether something changed the updates after the link at a path."""
-        marks = folders.read_our_metadata(self._root).get("misplaced")
-        is_marked = isinstance(marks, dict) and ".".join(link) in marks
-        return is_marked or taking.find_culprit(self.tree, link) is not None
+    @functools.cached_property
+    def run(self) -> SavedRun:
+        """Making it opens every array a second time, which a plain resume does not need."""
+        return SavedRun(replicas.mark(Index.of(orbax_reader.read(self.path))))
 
-    def explain_misplaced(self, remedy: str) -> CheckpointError:
-        return CheckpointError(
-            f"The link in {self.path} was not the last thing that changed the updates, so it "
-            f"averaged weights that the model never had. {remedy}"
-        )
+    def locate(self, path: Path) -> str:
+        """A path in `tree` as a location in `run`, where a lone item's name is no level."""
+        is_lone = self.by_item and len(self._items) == 1
+        return with_dots(".".join(path[1:] if is_lone else path))
+
+    def find_link(self, path: Path) -> SavedLink | None:
+        location = self.locate(path)
+        return next((link for link in self.run.links if link.location == location), None)
+
+    def list_paths(self) -> dict[str, Path]:
+        """The path in `tree` of each leaf, by its location."""
+        return {self.locate(path): path for path in paths.named(self.tree)}
 
     def read_other(self, name: str) -> Any:
         """An item that is no pytree, such as JSON."""
@@ -173,17 +184,6 @@ def _require_divisible(path: Path, like: Any) -> None:
                 f"{paths.show(path)} in `like` cannot be divided as its sharding says. Give it "
                 f"another. {error}"
             ) from None
-
-
-def as_leaf(value: Any, like: Any) -> Any:
-    """A leaf as Orbax read it, in the target's dtype and place."""
-    if placement.is_key(like):
-        return placement.place_key_data(value, like)
-    if not placement.is_array(like) or isinstance(like, str):
-        return jnp.asarray(value) if isinstance(value, np.ndarray) else value
-    if isinstance(value, jax.Array) and value.dtype == like.dtype:
-        return placement.to_host(value) if placement.on_host(like) else value
-    return placement.place_like(value, like, is_ours=True)
 
 
 def _target(stored: Any, like: Any) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_ema._base.state_fields import OFFLOADED, TREES
 from jax_ema._core import splitting
 from jax_ema._core import state as states
 from jax_ema._trees import paths, placement
@@ -22,7 +23,7 @@ def _split_targets(wanted: Leaves, like: Any) -> Leaves:
     """Targets for abstract averages under `shard_over`, whose split `jax.eval_shape` drops."""
     targets: Leaves = {}
     for at, axes in states.find_split(like).items():
-        fields = {(*at, field) for field in states.TREES}
+        fields = {(*at, field) for field in TREES}
         by_ending = _list_shardings_by_ending(wanted, at)
         anywhere = placement.replicated(wanted.values())
         for path, leaf in wanted.items():
@@ -51,9 +52,9 @@ def _host_targets(wanted: Leaves, ours: list[Path]) -> Leaves:
         anywhere = placement.replicated(wanted.values()) or jnp.zeros(()).sharding
         devices: Any = anywhere.device_set
         is_cpu = all(device.platform == "cpu" for device in devices)
-        if is_cpu or wanted[*at, "offload"].dtype != states.OFFLOADED:
+        if is_cpu or wanted[*at, "offload"].dtype != OFFLOADED:
             continue
-        for field in states.TREES:
+        for field in TREES:
             for path, leaf in paths.below(wanted, (*at, field)).items():
                 host = (placement.sharding_of(leaf) or anywhere).with_memory_kind(placement.HOST)
                 targets[*at, field, *path] = jax.ShapeDtypeStruct(

@@ -10,6 +10,7 @@ import optax
 from flax import nnx
 
 from jax_ema._base.errors import CheckpointError, listing
+from jax_ema._base.state_fields import AVERAGES
 from jax_ema._base.weights.tensors import Tensor
 from jax_ema._core import decay
 from jax_ema._core import state as states
@@ -18,6 +19,7 @@ from jax_ema._files.optimizers.optimizer_states import Optimizer
 from jax_ema._files.reading.checkpoint import Checkpoint
 from jax_ema._files.reading.decision import Average
 from jax_ema._files.reading.reading import read
+from jax_ema._files.saved_run import run_step
 from jax_ema._trees import paths, placement
 from jax_ema._trees.paths import Path
 from jax_ema.checkpoint._filling import loading
@@ -169,7 +171,7 @@ def _find_step(
     ]
     if (step := run.find_step(counting)) is not None:
         return step
-    if rivals := optimizer_states.list_script_steps(run.index):
+    if rivals := run_step.list_script_steps(run.index):
         raise CheckpointError(
             "The file's counters disagree on the step, and its optimizer keeps none. Pass step=."
             + listing("counters", (f"{name} = {count}" for name, count in rivals.items()))
@@ -240,7 +242,7 @@ def _list_averages(
     carried = {source: _carry_average(run, source, keys) for source in set(sources.values())}
     new, differences = dict[Path, Any](), list[Difference]()
     for at, fields in ours.items():
-        for name in fields[states.AVERAGES]:
+        for name in fields[AVERAGES]:
             if count is None and average_check.needs_count(probe, at, fields, name):
                 raise CheckpointError(
                     "The file has neither a count for its average nor a step. tx's average would "

@@ -12,6 +12,7 @@ from jax_ema._files.index.locations import is_within_any, join, parent
 from jax_ema._files.optimizers import optimizer_states
 from jax_ema._files.optimizers.optimizer_states import Group, Optimizer
 from jax_ema._files.reading.decision import Average
+from jax_ema._files.saved_run import run_step
 from jax_ema.pytorch._runs import schedulers
 
 Numbers = dict[str, float]
@@ -37,7 +38,7 @@ def advance_steps(index: Index, found: list[Optimizer], then: int | None, now: i
     numbers: Numbers = dict.fromkeys(filter(index.entries.__contains__, steps), now)
     if then is None:
         return numbers
-    own = optimizer_states.list_step_names(o.location for o in found)
+    own = run_step.list_step_names(o.location for o in found)
     for name in (*own, *filter(_PACED.search, index.entries)):
         # A script may save the number of its last step, counted from 0.
         if (count := index.count(name)) is not None and count - then in (-1, 0):

@@ -18,11 +18,12 @@ from jax_ema._files.index.candidates import Candidate
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import last
 from jax_ema._files.layouts.claims import Bookkeeping
-from jax_ema._files.optimizers import chain_source, optimizer_states, param_order
+from jax_ema._files.optimizers import chain_source, param_order
 from jax_ema._files.optimizers.optimizer_states import Group, Optimizer
 from jax_ema._files.reading import name_recovery
 from jax_ema._files.reading.checkpoint import Checkpoint
 from jax_ema._files.reading.decision import Average
+from jax_ema._files.saved_run import run_step
 from jax_ema._trees import covering, paths, placement
 from jax_ema._trees.paths import Path
 from jax_ema.checkpoint._filling import models
@@ -243,7 +244,7 @@ class TorchRun:
         if self.average is not None and self.average.layout.counts == "steps":
             counters.insert(0, self.bookkeeping.count)
         known = [count for count in counters if count is not None]
-        if scripts := list(optimizer_states.list_script_steps(index).values()):
+        if scripts := list(run_step.list_script_steps(index).values()):
             return _choose_script_step(scripts, known)
         return next(iter(known), None)
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ema._base.state_fields import AVERAGES
 from jax_ema._core import state as states
 from jax_ema._files.optimizers.counterparts import COUNTERPARTS, Moment
 from jax_ema._files.optimizers.optimizer_states import Group
@@ -62,7 +63,7 @@ class _TinyState:
         state = _init_tiny(tx, params)
         self._leaves, self._structure = paths.named(state), jax.tree.structure(state)
         self._counters, self._links = optax_counters.locate(state), list(states.find(state))
-        averages = {(*at, states.AVERAGES) for at in self._links}
+        averages = {(*at, AVERAGES) for at in self._links}
         self._averages = [path for path in self._leaves if paths.ancestor(path, averages)]
         self.epsilons = {
             path: float(jnp.finfo(leaf.dtype).eps)

@@ -1,14 +1,18 @@
 """JAX training states whose average needs more than its key to be right."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import assert_close, assert_same, gradients, weights
+from flax.training.train_state import TrainState
+from support import assert_close, assert_same, gradients, mesh_of, train, weights
 
 import jax_ema
 from jax_ema import CheckpointError, EmaWarning, checkpoint
+from jax_ema._files.formats.torch import jax_objects
 
 ADAM = optax.adam(1e-3)
 
@@ -121,3 +125,42 @@ def test_a_folders_number_is_no_step_if_it_is_the_epoch(tmp_path):
     for name, more in {"a": {}, "b": {"epoch": 3}, "c": {"train_state": {"step": 90}}}.items():
         checkpoint.save(tmp_path / name / "3", {"params": weights()} | more)
     assert [jax_ema.read(tmp_path / name).step for name in "abc"] == [3, None, 90]
+
+
+@pytest.mark.parametrize("inner", [ADAM, optax.sgd(0.1)], ids=["adam", "sgd"])
+@pytest.mark.parametrize(("calls", "updates"), [(1, 0), (6, 2), (7, 2)])
+def test_the_step_of_a_run_that_accumulates_counts_its_updates(tmp_path, inner, calls, updates):
+    tx = optax.MultiSteps(inner, 3).gradient_transformation()
+    state = TrainState.create(apply_fn=None, params=weights(), tx=tx)
+    for _ in range(calls):
+        state = state.apply_gradients(grads=weights())
+    checkpoint.save(tmp_path / "run", state)
+    assert jax_ema.read(tmp_path / "run").step == updates
+    checkpoint.save(tmp_path / "new_optimizer", state.replace(step=1000 + calls + 1))
+    assert jax_ema.read(tmp_path / "new_optimizer").step == 1000 + calls + 1
+
+
+def test_a_pickled_state_under_shard_over(tmp_path):
+    params = jax.device_put(weights(), jax.NamedSharding(mesh_of(2), jax.P()))
+    params, state = train(optax.chain(optax.sgd(1.0), jax_ema.ema(0.5, shard_over="x")), params, 1)
+    run = jax.device_get({"params": params, "opt_state": state})
+    (tmp_path / "run.pkl").write_bytes(pickle.dumps(run))
+    ckpt = jax_ema.read(tmp_path / "run.pkl")
+    assert_close(ckpt.weights()["scale"], (weights()["scale"] + run["params"]["scale"]) / 2)
+    assert (ckpt.count(), ckpt.settings["every"]) == (1, 1)
+
+
+def test_the_fields_that_pickles_lose_are_optaxs_own():
+    modules = (optax, optax.contrib, optax.transforms, optax.transforms._monitoring, jax_ema)
+    for name, fields in jax_objects.FIELDS.items():
+        assert next(getattr(m, name) for m in modules if hasattr(m, name))._fields == fields
+
+
+def test_a_frozen_average_among_runs_that_vmap_has_stacked(tmp_path):
+    def run(decay):
+        average = jax_ema.averager(decay)
+        return average.update(weights(seed=1), average.init(weights()))
+
+    checkpoint.save(tmp_path / "run", {"average": jax.vmap(run)(jnp.array([0.5, 1.5]))})
+    with pytest.raises(CheckpointError, match="above 1"):
+        checkpoint.load_ema(tmp_path / "run")

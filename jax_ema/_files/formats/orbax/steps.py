@@ -1,19 +1,18 @@
 """Finds the checkpoint that a path means: itself, a step in it, or its copy that was set aside."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from jax_ema._base.errors import CheckpointError, listing, warn
+from jax_ema._files.formats import file_names
 from jax_ema._files.formats.orbax import folders
 from jax_ema._files.storage import addresses, files
 from jax_ema._files.storage.addresses import Address, absolute
 from jax_ema._files.storage.folder_swap import find_own_name, set_aside
 
-_STEP = re.compile(
-    r"(?!\.|.*orbax-checkpoint-tmp)(?P<prefix>.*_|(?:checkpoint|ckpt|step)-?|)"
-    r"(?P<number>-?[0-9]{1,18}(?:\.[0-9]+)?(?:e[-+][0-9]{1,2})?)"
-)
+_WORK_DEPTH = 3
 
 
 def surviving(path: Path) -> Path:
@@ -51,7 +50,7 @@ def is_checkpoint(path: Path) -> bool:
     if (path / folders.STEP_FILE).exists() or folders.is_tree(path):
         return True
     inside = [child for child in path.iterdir() if child.is_dir() and folders.is_tree(child)]
-    is_item = [not (_STEP.fullmatch(c.name) or (c / folders.STEP_FILE).exists()) for c in inside]
+    is_item = [not (_match(c) or (c / folders.STEP_FILE).exists()) for c in inside]
     return bool(inside) and all(is_item)
 
 
@@ -66,7 +65,31 @@ def is_run(path: Path) -> bool:
     return is_orbax(path) or any(folders.is_msgpack(step) for _, step in _numbered(path))
 
 
-def _finished(folder: Path) -> dict[Any, list[Path]]:
+def find_run(folder: Path) -> Path:
+    """The folder of steps inside a work folder that has no checkpoints itself; else the folder."""
+    found = list(_find_runs(folder, _WORK_DEPTH))
+    if len(found) > 1 and any(len(dict(_numbered(run))) > 1 for run in found):
+        raise CheckpointError(
+            f"{folder} holds several runs. Pass the folder of one."
+            + listing("they are", map(str, found))
+        )
+    return found[0] if len(found) == 1 else folder
+
+
+def _find_runs(folder: Path, depth: int) -> Iterator[Path]:
+    if not folder.is_dir() or is_checkpoint(folder):
+        return
+    if is_run(folder):
+        yield folder
+        return
+    children = [folder / name for name in file_names.list_visible(c.name for c in folder.iterdir())]
+    if depth and not any(map(file_names.is_checkpoint_of_series, children)):
+        for child in children:
+            yield from _find_runs(child, depth - 1)
+
+
+def _list_by_number(folder: Path) -> dict[Any, list[Path]]:
+    """The finished steps. One has several folders or files where they differ by a prefix."""
     found: dict[Any, list[Path]] = {}
     for number, path in _numbered(folder):
         if folders.is_finished(path):
@@ -76,9 +99,17 @@ def _finished(folder: Path) -> dict[Any, list[Path]]:
     return dict(sorted(found.items()))
 
 
+def list_unfinished(folder: Path) -> set[str]:
+    """In a folder of Orbax steps, the names that look like steps and are none yet."""
+    if not is_orbax(folder):
+        return set()
+    finished = {path for own in _list_by_number(folder).values() for path in own}
+    return {find_own_name(path.name) for _, path in _numbered(folder) if path not in finished}
+
+
 def list_finished(folder: Path) -> dict[int, Path]:
     """The finished steps in a manager's folder."""
-    return {number: _only(number, paths) for number, paths in _finished(folder).items()}
+    return {number: _only(number, paths) for number, paths in _list_by_number(folder).items()}
 
 
 def _only(number: Any, paths: list[Path]) -> Path:
@@ -92,7 +123,7 @@ def _only(number: Any, paths: list[Path]) -> Path:
 def choose(path: Address, step: int | None) -> tuple[int | None, list[Path], list[Path]]:
     """A step's number, its folders or files, and the checkpoints beside it that are no steps of it.
 
-    By default it is the latest. One step has several where they differ by a prefix.
+    By default it is the latest.
     """
     folder = surviving(absolute(path))
     inside = [number for number, child in _numbered(folder) if (child / folders.STEP_FILE).exists()]
@@ -100,7 +131,7 @@ def choose(path: Address, step: int | None) -> tuple[int | None, list[Path], lis
         warn(f"{folder} is read, and not the steps {inside} inside it. Pass step= for those.")
     if is_checkpoint(folder) and step not in inside:
         return _read_own_number(folder, step), [folder], []
-    found = _finished(folder)
+    found = _list_by_number(folder)
     number = _choose_number(folder, list(found), step)
     return (
         number if isinstance(number, int) else None,
@@ -110,7 +141,7 @@ def choose(path: Address, step: int | None) -> tuple[int | None, list[Path], lis
 
 
 def _read_own_number(folder: Path, wanted: int | None) -> int | None:
-    match = _STEP.fullmatch(folder.name)
+    match = _match(folder)
     number = _number(match) if match else None
     if wanted not in (None, number):
         raise CheckpointError(f"{folder} is one checkpoint and has no step {wanted}. Omit step=.")
@@ -144,14 +175,18 @@ def locate(path: Address, step: int | None) -> Path:
             f"{folder} {cause}. Pass an Orbax checkpoint or a folder of steps; "
             "jax_ema.read opens other files."
         )
-    return _only(*choose(folder, step)[:2])
+    return _only(*choose(find_run(folder), step)[:2])
 
 
 def _numbered(folder: Path) -> list[tuple[Any, Path]]:
-    children = folder.iterdir() if folder.is_dir() else ()
-    names = {find_own_name(child.name) for child in children}
-    matches = filter(None, map(_STEP.fullmatch, sorted(names)))
+    names = file_names.list_visible(c.name for c in folder.iterdir()) if folder.is_dir() else ()
+    matches = filter(None, map(file_names.ORBAX_STEP.fullmatch, names))
     return [(_number(match), surviving(folder / match[0])) for match in matches]
+
+
+def _match(path: Path) -> re.Match[str] | None:
+    names = file_names.list_visible([path.name])
+    return file_names.ORBAX_STEP.fullmatch(names[0]) if names else None
 
 
 def _number(match: re.Match[str]) -> int | float:
@@ -160,5 +195,5 @@ def _number(match: re.Match[str]) -> int | float:
 
 
 def _prefix(path: Path) -> str | None:
-    match = _STEP.fullmatch(find_own_name(path.name))
+    match = _match(path)
     return match["prefix"] if match else None

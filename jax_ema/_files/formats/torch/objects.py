@@ -12,21 +12,13 @@ from jax_ema._base.weights import dtypes, tensors, versions
 from jax_ema._base.weights.tensors import Opaque, Tensor, Unreadable
 from jax_ema._base.weights.versions import StateDict
 from jax_ema._files.formats import opaque
+from jax_ema._files.formats.torch import jax_objects
 from jax_ema._files.formats.torch.unpickling import Global, Instance
 from jax_ema._files.formats.views import view
 from jax_ema._files.storage import limits
 from jax_ema._files.storage.spans import Span
 
 _LEAVES = (Tensor, Unreadable, str, int, float, type(None))
-_JAX_PACKAGES = ("jax", "flax", "optax", "haiku", "jax_ema")
-# The stock pickler stores a named tuple without the names of its fields.
-_FIELDS = {
-    "ScaleByAdamState": ("count", "mu", "nu"),
-    "TraceState": ("trace",),
-    "EmaState": ("count", "ema"),
-    "ScheduleFreeState": ("b1", "weight_sum", "step_count", "max_lr", "base_optimizer_state", "z"),
-    "WeightEmaState": ("count", "weight_ema", "residual", "last_decay"),
-}
 # dill and cloudpickle store a class itself, as a call of one of these.
 _CLASS_MAKERS = ("_create_namedtuple", "_create_type", "_make_skeleton_class")
 # They store functions too, whose bytes are code.
@@ -109,22 +101,15 @@ class _Walk:
             return self._convert_array(node, depth)
         if _is_code(node):
             return None
-        self.met_jax |= package in _JAX_PACKAGES and bool(node.args)
+        self.met_jax |= package in jax_objects.PACKAGES and bool(node.args)
         if fields := _list_fields(node.maker):
             return self.visit(dict(zip(fields, node.args, strict=False)), depth)
-        if package in _JAX_PACKAGES and node.args:
-            return self._convert_jax(node, depth)
+        if package in jax_objects.PACKAGES and node.args:
+            return self.visit(jax_objects.name_arguments(node), depth)
         if node.name.startswith("_rebuild_") and package == "torch":
             kind = node.name.removeprefix("_rebuild_").replace("_", " ")
             return Unreadable(f"it is not a dense tensor with data ({kind})")
         return self._convert_attributes(node, depth)
-
-    def _convert_jax(self, node: Instance, depth: int) -> Any:
-        if node.name in _FIELDS:
-            return self.visit(dict(zip(_FIELDS[node.name], node.args, strict=False)), depth)
-        if node.name.endswith("State"):
-            return self.visit({"inner_state": node.args}, depth)
-        return self.visit(node.args[0], depth)  # An array, or a frozen dict.
 
     def _convert_attributes(self, node: Instance, depth: int) -> Any:
         """What the object mainly holds, with whatever else it has that holds data."""
@@ -133,6 +118,11 @@ class _Walk:
             isinstance(state.get(k), dict) for k in ("_parameters", "_modules")
         ):
             return self._state_dict(state, depth)
+        if isinstance(state, dict) and jax_objects.is_nnx_object(state):
+            return {key: own for key, own in self.visit(state, depth).items() if _holds_data(own)}
+        if isinstance(state, dict) and (inner := jax_objects.unwrap(_name_class(node), state)):
+            self.met_jax = True
+            return self.visit(inner, depth)
         held = {
             "entries": node.entries,
             "elements": node.elements,

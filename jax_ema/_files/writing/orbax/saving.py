@@ -161,6 +161,8 @@ def _check(path: Path, tree: Any) -> None:
         )
     unfit = (f"{paths.show(p)}: {describe(x)}" for p, x in leaves.items() if not _is_storable(x))
     problems = clashes(leaves) + listing("Orbax cannot store these; make them plain arrays", unfit)
+    functions = (paths.show(path) for path, leaf in leaves.items() if callable(leaf))
+    problems += listing("these are functions; leave them out, as eqx.filter does", functions)
     if problems:
         raise CheckpointError(f"Cannot save {path}.{problems}")
 

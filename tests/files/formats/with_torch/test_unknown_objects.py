@@ -13,11 +13,11 @@ import numpy as np
 import optax
 import pytest
 import torch
-from support import mutated
+from support import Net, assert_same, mutated, without_keys
 from torch_support import Model, assert_equal
 
 import jax_ema
-from jax_ema import CheckpointError, EmaWarning
+from jax_ema import CheckpointError, EmaWarning, checkpoint
 
 TRAINED = {
     "dense": {
@@ -121,3 +121,10 @@ def test_a_damaged_pickle_is_read_or_refused_cleanly(tmp_path, module):
         except CheckpointError:
             refused += 1
     assert 0 < refused < 300
+
+
+def test_a_pickled_nnx_model_has_the_names_of_its_state(tmp_path):
+    (tmp_path / "model.pkl").write_bytes(cloudpickle.dumps({"ema": (model := Net())}))
+    assert_same(
+        without_keys(checkpoint.load_ema(tmp_path / "model.pkl", Net(1))), without_keys(model)
+    )

@@ -2,36 +2,35 @@
 
 A checkpoint may have several with the average's names and shapes: a teacher, a target network, a
 frozen reference, a second critic. The nearest in value is not always the trained one, since a
-teacher or the initial weights may lie nearer. So keys and values take turns, the surest first.
+teacher or the initial weights may lie nearer. So unless `checkpoint.save` has noted it, keys and
+values take turns, the surest first.
 """
 
 import collections
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from jax_ema._base import keywords
+from jax_ema._base import network_keys
 from jax_ema._base.errors import CheckpointError, listing
+from jax_ema._base.state_fields import AVERAGES
 from jax_ema._base.weights.tensors import Tensor, Tensors
 from jax_ema._files.index import neighbours, nesting, values
 from jax_ema._files.index.candidates import Candidate
 from jax_ema._files.index.index import Index
-from jax_ema._files.index.locations import is_within, is_within_any, last
+from jax_ema._files.index.locations import is_within, is_within_any, join
 from jax_ema._files.index.values import Likeness, Sample
-from jax_ema._files.layouts.claims import Aside, Claim, Copies, Piece
 from jax_ema._files.optimizers import direction, optimizer_states
 from jax_ema._files.optimizers.direction import Strength
+from jax_ema._files.saved_run.links import Piece, SavedLink
 
-_TRAINED_WORDS = frozenset({"student", "online", "policy"})
 _FARTHER = 2.0  # In squared distance from the average. Less could be the chance of a sample.
 _BETWEEN = 0.6  # The least cosine of an average that lies on the way from one network to another.
 _LARGE_BYTES, _LARGE_TENSORS, _CORNER = 2**22, 2, 32  # Of so many large tensors, a corner is read.
-_INCOMPLETE = "the average leaves out some weights, and no trained ones were found."
-_PLACEHOLDER = "The link has not been called yet, so its average is the trained weights."
 
 
 class Options(NamedTuple):
@@ -46,6 +45,15 @@ class Options(NamedTuple):
     def find_agreed(self) -> Tensor | None:
         """Which network it was does not matter if they all have the same tensor."""
         return neighbours.take_same(self.tensors) if len(self.tensors) == self.networks else None
+
+    def take(self, name: str) -> Tensor:
+        if agreed := self.find_agreed():
+            return agreed
+        raise CheckpointError(
+            f"{name} is not averaged, and nothing in the checkpoint says whose value it should "
+            "have. Pass the location of the network that was averaged, as in "
+            f"online={next(iter(self.tensors))!r}." + listing("it is in", self.tensors)
+        )
 
 
 def list_trained(piece: Piece) -> dict[str, Options]:
@@ -72,34 +80,11 @@ class _Sampled:
         return self._differing[network]
 
 
-def pair(claim: Claim) -> Claim:
-    """The claim about one of our states, with the trained weights of each piece."""
-    average = claim.copies.average
-    whole = _list_fitting(average) if len(claim.pieces) > 1 else []
-    pieces = tuple(_pair_piece(piece, whole) for piece in claim.pieces)
-    trained = _join_networks(pieces)
-    new = [piece.average for piece in pieces if piece.is_new and trained]
-    has_holes = len(average.tensors) < len(average.entries)
-    warnings = [_INCOMPLETE] if has_holes and not pieces[0].networks else []
-    return dataclasses.replace(
-        claim,
-        copies=Copies(average, trained, derive=_replace_placeholders(new)),
-        pieces=pieces,
-        asides=tuple(Aside(placeholder, "other", _PLACEHOLDER) for placeholder in new),
-        warnings=(*warnings, *claim.warnings),
-    )
-
-
-def _replace_placeholders(new: list[Candidate]) -> Callable[[Tensor, Tensor], Tensor] | None:
-    """A `derive` that gives the trained weights for the tensors of these new links, if any."""
-    if not new:
-        return None
-    placeholders = {tensor for piece in new for tensor in piece.tensors.values()}
-    return lambda weight, stored: weight if stored in placeholders else stored
-
-
-def _pair_piece(piece: Piece, whole: list[Candidate]) -> Piece:
-    networks = fitting = whole or _list_fitting(piece.average)
+def pair(piece: Piece, link: SavedLink, shared: list[Candidate]) -> Piece:
+    """The piece, with its network. `shared` are those that fit all the pieces of its average."""
+    fitting = shared or list_fitting(piece.average)
+    noted = link.facts.networks if link.facts else ()
+    networks = [network for network in fitting if network.location in noted] or fitting
     sampled = _Sampled(piece.average)
     for narrow in _BY_KEYS if piece.is_new else _BY_KEYS_AND_VALUES:
         if len(networks) > 1:
@@ -109,36 +94,52 @@ def _pair_piece(piece: Piece, whole: list[Candidate]) -> Piece:
     return dataclasses.replace(piece, networks=tuple(networks), others=others)
 
 
-def _join_networks(pieces: tuple[Piece, ...]) -> Candidate | None:
-    """Averaged batch statistics have their trained values apart from the weights, or have none."""
-    if len(pieces[0].networks) != 1:
-        return None
-    own = (piece.networks[0] if len(piece.networks) == 1 else piece.average for piece in pieces)
-    first, *more = {network.full_location: network for network in own}.values()
-    return dataclasses.replace(first, more=tuple(more))
+def settle(pieces: Sequence[Piece], online: str | None) -> Sequence[Piece]:
+    """The pieces, with the network at a location that the caller has named, if any."""
+    if online is None:
+        return pieces
+    first = pieces[0]
+    named = _find_named(first, online)
+    others = tuple(one for one in first.all_networks if not one.overlaps(named))
+    return [
+        dataclasses.replace(piece, networks=(named,), others=others)
+        if piece.networks == first.networks
+        else piece
+        for piece in pieces
+    ]
 
 
-def take_undecided(claim: Claim) -> Tensors:
+def _find_named(piece: Piece, online: str) -> Candidate:
+    """The location may also hold Linen's variables, or only a base that was stored apart."""
+    whole = piece.average.index.whole
+    location = whole.resolve(online)
+    for network in piece.all_networks:
+        if network.location in (location, join(location, "params")):
+            return network
+    return Candidate(whole, location, more=piece.networks if len(piece.networks) == 1 else ())
+
+
+def take_undecided(average: Candidate, pieces: Iterable[Piece]) -> Tensors:
     """What an average lacks, where nothing says which network it has averaged.
 
     Raises unless they all have the same values there.
     """
     found: Tensors = {}
-    for piece in claim.pieces:
+    for piece in pieces:
         if len(piece.networks) < 2:
             continue
-        stored = {} if piece.is_new else claim.copies.average.require_whole()
+        stored = {} if piece.is_new else average.require_whole()
         for name, options in list_trained(piece).items():
             if name in stored:
                 continue
             if not (agreed := options.find_agreed()):
-                raise CheckpointError(explain_undecided(claim, piece))
+                raise CheckpointError(explain_undecided(average, piece))
             found[name] = agreed
     return found
 
 
-def explain_undecided(claim: Claim, piece: Piece) -> str:
-    layout = {"ema": str(claim.copies.average), "online": str(piece.networks[0])}
+def explain_undecided(average: Candidate, piece: Piece) -> str:
+    layout = {"ema": str(average), "online": str(piece.networks[0])}
     return (
         "nothing says which of several networks was averaged. Name it, as in "
         f"layout={layout} (--ema-at, --online-at)."
@@ -146,7 +147,7 @@ def explain_undecided(claim: Claim, piece: Piece) -> str:
     )
 
 
-def _list_fitting(average: Candidate) -> list[Candidate]:
+def list_fitting(average: Candidate) -> list[Candidate]:
     """The subtrees outside the optimizers that have all the average's names and shapes."""
     index = average.index.whole
     apart = [average.full_location, *optimizer_states.locate(index)]
@@ -178,12 +179,7 @@ def _without_the_run(network: Candidate, average: Candidate) -> Candidate:
     return dataclasses.replace(network, without=tuple(keys - own))
 
 
-def _keep_best(networks: list[Candidate], rank: Callable[[Candidate], Any]) -> list[Candidate]:
-    best = max(map(rank, networks))
-    return [network for network in networks if rank(network) == best]
-
-
-def _keep_related(sampled: _Sampled, networks: list[Candidate]) -> list[Candidate]:
+def _keep_alike(sampled: _Sampled, networks: list[Candidate]) -> list[Candidate]:
     """If one is like the average, another that is no more alike than chance is not the one."""
     ours = _glance(sampled.average)
     found = [values.judge_likeness(ours, _glance(n), sampled.list_differing(n)) for n in networks]
@@ -202,29 +198,10 @@ def _keep_moved(sampled: _Sampled, networks: list[Candidate]) -> list[Candidate]
     return [network for network in networks if not is_initial(network)]
 
 
-def _keep_beside(sampled: _Sampled, networks: list[Candidate]) -> list[Candidate]:
-    """As `params` is within one `TrainState`, and `critic` is beside `critic_opt`."""
-    state = sampled.average.full_location.rpartition(f"{optimizer_states.AVERAGES}.")[0]
-
-    def rank(network: Candidate) -> tuple[int, int]:
-        shared, ours, theirs = neighbours.split_shared(state, network.location)
-        words = neighbours.list_own_words(ours[:2]) & neighbours.list_own_words(theirs)
-        return shared, sum(
-            keywords.meaning(word) is None and not word.isdecimal() for word in words
-        )
-
-    return _keep_best(networks, rank)
-
-
-def _keep_called_trained(sampled: _Sampled, networks: list[Candidate]) -> list[Candidate]:
-    """A student is the trained one, and a teacher, a reference or another average is not."""
-
-    def rank(network: Candidate) -> tuple[bool, bool]:
-        keys = neighbours.split_shared(sampled.average.full_location, network.location)[2]
-        words = {word for key in keys for word in keywords.split_words(key)}
-        return not any(map(keywords.meaning, keys)), not _TRAINED_WORDS.isdisjoint(words)
-
-    return _keep_best(networks, rank)
+def _keep_related(sampled: _Sampled, networks: list[Candidate]) -> list[Candidate]:
+    state = sampled.average.full_location.rpartition(f"{AVERAGES}.")[0]
+    kept = network_keys.keep_related(state, (network.location for network in networks))
+    return [network for network in networks if network.location in kept]
 
 
 def _keep_leader(sampled: _Sampled, networks: list[Candidate]) -> list[Candidate]:
@@ -270,13 +247,8 @@ def _keep_nearest(sampled: _Sampled, networks: list[Candidate]) -> list[Candidat
 
 
 def _keep_usual(sampled: _Sampled, networks: list[Candidate]) -> list[Candidate]:
-    """`params` is Flax's own key. `model` says only that `eval_model` is a copy of it."""
-    keys = [last(network.location) for network in networks]
-    return [
-        network
-        for network, key in zip(networks, keys, strict=True)
-        if key == "params" or (key in keywords.TRAINED and all(key in other for other in keys))
-    ]
+    kept = network_keys.keep_usual(network.location for network in networks)
+    return [network for network in networks if network.location in kept]
 
 
 def _glance(copy: Candidate) -> Tensors:
@@ -294,8 +266,8 @@ def _take_corner(tensor: Tensor) -> Tensor:
 
 
 _BY_KEYS_AND_VALUES = (
-    *(_keep_related, _keep_beside, _keep_called_trained),
-    *(_keep_moved, _keep_nearest, _keep_leader, _keep_usual),
+    *(_keep_alike, _keep_related, _keep_moved),
+    *(_keep_nearest, _keep_leader, _keep_usual),
 )
 # The values of a link that has yet to be called say nothing: weights may have been loaded since.
-_BY_KEYS = (_keep_beside, _keep_called_trained, _keep_usual)
+_BY_KEYS = (_keep_related, _keep_usual)

@@ -1,0 +1,73 @@
+"""The step at which a run was saved, by its script's counters and its optimizers'."""
+
+from collections.abc import Iterable
+
+from jax_ema._base import keywords
+from jax_ema._files.index.index import Index
+from jax_ema._files.index.locations import join, last, parent
+from jax_ema._files.optimizers import optimizer_states
+
+_STEP_KEYS = (
+    *("global_step", "global_steps", "step", "iteration", "iter", "iter_num", "current_iter"),
+    *("meta.iter", "timestamp.Timestamp.batch", "timestamp.batch"),
+)
+_STEPS_OR_LENGTH = ("steps", "num_steps", "train_steps")  # These may be the run's planned length.
+_STATE_KEYS = ("", "state", "train_state", "training_state")
+_EPOCH_KEYS = ("epoch", "start_epoch", "state.epoch", "meta.epoch")
+
+
+def list_step_names(states: Iterable[str]) -> list[str]:
+    """Where a script may save its step, given the location of each optimizer's state."""
+    above = [at for state in states for at in (parent(parent(state)), parent(state))]
+    holders = sorted((*_STATE_KEYS, *above), key=keywords.says_other)  # `best_state` is older.
+    return [join(at, key) for at in holders for key in (*_STEP_KEYS, *_STEPS_OR_LENGTH)]
+
+
+def list_script_steps(index: Index) -> dict[str, int]:
+    """The counters that the script saved, at the top or beside an optimizer, likeliest first."""
+    states = optimizer_states.locate(index)
+    counts = {name: index.count(name) for name in list_step_names(states)}
+    found = {name: count for name, count in counts.items() if count is not None}
+    for state in states:
+        if (name := join(parent(state), "step")) in found:
+            found[name] = _count_updates(index, state, found[name])
+    return found
+
+
+def _count_updates(index: Index, state: str, step: int) -> int:
+    """The `step` of a `TrainState` or an `nnx.Optimizer` counts the micro-steps of `MultiSteps`.
+
+    It does if it is a whole number of those for each update, and then those since the last.
+    """
+    for at in optimizer_states.list_accumulators(index, state):
+        updates, since = index.count(at, "gradient_step") or 0, index.count(at, "mini_step") or 0
+        if step == since or (updates and step > since and (step - since) % updates == 0):
+            return updates
+    return step
+
+
+def find_step(index: Index) -> int | None:
+    """The training step: the script's own, else the optimizer's, else the folder's number."""
+    scripts = list_script_steps(index)
+    if sure := [step for name, step in scripts.items() if last(name) not in _STEPS_OR_LENGTH]:
+        return sure[0]
+    if (step := count_steps(index)) is not None:
+        return step
+    if scripts:
+        return next(iter(scripts.values()))
+    number = index.contents.step
+    return None if number is None or is_epoch(index, number) else number
+
+
+def is_epoch(index: Index, number: int) -> bool:
+    """Whether a number in a checkpoint's name is the epoch that it stores, counted from 0 or 1."""
+    epochs = (index.count(key) for key in _EPOCH_KEYS)
+    return any(epoch is not None and abs(epoch - number) <= 1 for epoch in epochs)
+
+
+def count_steps(index: Index) -> int | None:
+    """The most steps that any optimizer has taken. None if no optimizer counts them."""
+    return max(
+        (step for optimizer in optimizer_states.read_all(index) for step in optimizer.steps),
+        default=None,
+    )
