@@ -8,9 +8,14 @@ import sys
 import warnings
 
 from jax_ema import CheckpointError, EmaWarning
+from jax_ema._base import collector
 from jax_ema._base.errors import ArgumentError
-from jax_ema._cli import display
-from jax_ema._cli.commands import app
+
+with collector.paused():
+    from jax_ema._cli import display
+    from jax_ema._cli.commands import app
+
+    gc.freeze()  # The modules live until the end, and walking them is 5% of `inspect`'s time.
 
 
 def main() -> None:

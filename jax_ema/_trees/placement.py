@@ -14,6 +14,7 @@ from jax.sharding import AbstractMesh, NamedSharding, Sharding
 from jax_ema._trees import rounding
 
 HOST = "pinned_host"
+_SMALL_BYTES = 2**20
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
@@ -196,7 +197,10 @@ def _from_numpy(value: np.ndarray, sharding: Sharding | None, is_ours: bool) -> 
     if value.flags.c_contiguous and not is_ours:
         value = value.copy()
     if sharding is None or sharding.is_fully_addressable:
-        return jax.block_until_ready(jax.device_put(value, sharding))
+        # Waiting bounds the host memory that is on its way. A small array is gone before the next.
+        placed = jax.device_put(value, sharding)
+        is_quick = is_ours and value.nbytes <= _SMALL_BYTES
+        return placed if is_quick else jax.block_until_ready(placed)
     return jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
 
 
