@@ -44,7 +44,7 @@ def open_named(
 
 
 def make_run(run: Series, decay: Decays, is_checked: bool, counts: list[int] | None = None) -> Run:
-    rules = _name_rules(run, decay)
+    rules, are_given = _name_rules(run, decay), counts is not None
     if counts is None:
         run = _keep_averaged(run, rules)
     averages = {name: [_get_average(ckpt, name) for ckpt in run.values()] for name in rules}
@@ -61,7 +61,7 @@ def make_run(run: Series, decay: Decays, is_checked: bool, counts: list[int] | N
 
     profiles: dict[str, Callable[[int], Profile]] = {}
     for name, rule in rules.items():
-        track = Track(name, paths, counts, averages[name], shares[name], is_checked)
+        track = Track(name, paths, counts, averages[name], shares[name], is_checked, are_given)
         profiles[name] = track.find_history(rule).profile
     profiles[TRAINED] = Profile.of_weights
 

@@ -12,6 +12,7 @@ from jax_ema._base.errors import CheckpointError, listing, warn
 from jax_ema._core.decay import Decay, Schedule, as_schedule, rates64
 from jax_ema._files.optimizers.chain_source import AverageRule
 from jax_ema._files.reading.decision import Average
+from jax_ema._files.saved_run import run_step
 from jax_ema.posthoc import _motion
 from jax_ema.posthoc._motion import Share
 from jax_ema.posthoc._own_rules import StoredRule
@@ -32,6 +33,7 @@ class Track:
         paths: The checkpoints, as are `counts` and `averages`.
         shares: What the values say of the gap that ends at each position.
         is_checked: Whether they may overrule the caller and the files.
+        are_counts_given: Whether `counts` are the caller's.
     """
 
     name: str
@@ -40,6 +42,7 @@ class Track:
     averages: Sequence[Average]
     shares: Mapping[int, Share]
     is_checked: bool
+    are_counts_given: bool
 
     def find_history(self, decay: Decay | None) -> History:
         """The files' rule, unless they have none or only the given one fits the values."""
@@ -49,6 +52,7 @@ class Track:
             history = self._find_own_history(StoredRule(saved, self.counts), given)
         else:
             history = self._find_other_history(None if given is None else History(given))
+        self._require_known_unit(history)
         if self.is_checked:
             self._check_values(history)
         return history
@@ -77,6 +81,21 @@ class Track:
         if history is None:
             raise self._explain_lack_of_rule()
         return history
+
+    def _require_known_unit(self, history: History) -> None:
+        """Under gradient accumulation, a script may update its own average on each micro-step."""
+        last = self.averages[-1]
+        if self.are_counts_given or last.claim.bookkeeping.count is not None:
+            return
+        if not run_step.accumulates(last.copies.average.index.whole):
+            return
+        decay = 1 - _find_mean_rate(history.schedule, self.counts[-1])
+        if self._is_wrong(history) or not self._is_wrong(History(as_schedule(decay**2))):
+            raise CheckpointError(
+                f"The run in {self.paths[0].parent} accumulates gradients, and nothing shows "
+                f"whether {self.name!r} was updated on each step or on each micro-step. Give its "
+                "updates up to each checkpoint with steps={name: count, ...} (--stored-step)."
+            )
 
     @property
     def _layout_preset(self) -> str | None:

@@ -100,6 +100,23 @@ def test_a_run_that_accumulates_and_is_numbered_by_micro_steps(tmp_path):
     assert posthoc.read(tmp_path, step=20).averages[-1][0] == jax_ema.read(tmp_path, step=20).step
 
 
+@pytest.mark.parametrize(("decay", "micro_steps"), [(0.995, 1), (0.995, 2), (0.97, 2)])
+def test_a_scripts_own_average_may_follow_the_micro_steps(tmp_path, decay, micro_steps):
+    """The short one has forgotten each checkpoint by the next, in either unit."""
+    state = optax.MultiSteps(optax.sgd(1.0), 2).init({"w": WALK[0]})
+    for step in STEPS:
+        average = reference(WALK[: step + 1], decay**micro_steps).astype("f4")
+        tree = {"params": {"w": WALK[step]}, "ema_params": {"w": average}, "step": 2 * step}
+        opt_state = state._replace(gradient_step=jnp.int32(step))
+        checkpoint.save(tmp_path / str(step), tree | {"opt_state": opt_state})
+    if micro_steps == 1:
+        return check(posthoc.read(tmp_path, decay=decay))
+    with pytest.raises(CheckpointError, match=r"micro-step.*steps="):
+        posthoc.read(tmp_path, decay=decay)
+    run = posthoc.read(tmp_path, decay=decay, steps={str(step): 2 * step for step in STEPS})
+    assert_close(posthoc.reconstruct(run, decay)["w"], average)
+
+
 def test_schedules_must_be_given_and_must_match_the_state(tmp_path):
     decays = {"fast": 0.97, "warm": schedules.warmup(0.999)}
     train(tmp_path, jax_ema.ema(decays))

@@ -46,6 +46,12 @@ def _count_updates(index: Index, state: str, step: int) -> int:
     return step
 
 
+def accumulates(index: Index) -> bool:
+    """Whether the run has micro-steps between its steps."""
+    states = optimizer_states.locate(index)
+    return any(optimizer_states.list_accumulators(index, state) for state in states)
+
+
 def find_step(index: Index) -> int | None:
     """The training step: the script's own, else the optimizer's, else the folder's number."""
     scripts = list_script_steps(index)
