@@ -152,8 +152,16 @@ def test_a_pickled_state_under_shard_over(tmp_path):
 
 def test_the_fields_that_pickles_lose_are_optaxs_own():
     modules = (optax, optax.contrib, optax.transforms, optax.transforms._monitoring, jax_ema)
-    for name, fields in jax_objects.FIELDS.items():
-        assert next(getattr(m, name) for m in modules if hasattr(m, name))._fields == fields
+    classes = {
+        name: getattr(module, name)
+        for module in modules
+        for name in dir(module)
+        if name in jax_objects.FIELDS
+    }
+    newer = {"GaLoreState", "MonitorState"}  # Optax 0.2.6 lacks them.
+    assert jax_objects.FIELDS.keys() - classes.keys() <= newer
+    for name in jax_objects.FIELDS.keys() & classes.keys():
+        assert classes[name]._fields == jax_objects.FIELDS[name]
 
 
 def test_a_frozen_average_among_runs_that_vmap_has_stacked(tmp_path):
