@@ -273,6 +273,13 @@ def test_merge_puts_checkpoints_in_the_order_of_their_steps(cli, is_stored):
     assert load_file("out.safetensors")["w"][0] == 8000 / 4 + 9000 / 4 + 10000 / 2
 
 
+def test_merge_goes_by_stored_steps_where_a_later_stage_numbers_its_files_anew(cli):
+    save_step("first/step_9000.msgpack", 9000, step=9000)
+    save_step("second/step_1000.msgpack", 10000, step=10000)
+    cli("merge first/step_9000.msgpack second/step_1000.msgpack --decay 0.75 -o out.safetensors")
+    assert load_file("out.safetensors")["w"][0] == 9000 * 0.75 + 10000 * 0.25
+
+
 def test_stored_steps_outrank_bare_numbers(cli):
     for rank, step in enumerate((300, 100, 200)):
         save_step(f"top/best{rank}.msgpack", step, step=step)

@@ -57,7 +57,7 @@ def _require_one_count(chosen: Series, steps: list[Any], numbers: list[Any]) -> 
 def sort_by_step(named: list[tuple[str, Checkpoint]]) -> list[tuple[str, Checkpoint]]:
     """Oldest first, if each shows a step of its own. A shell puts step_10000 before step_9000."""
     ckpts = [ckpt for _, ckpt in named]
-    for steps in (file_names.find_named_steps([ckpt.path for ckpt in ckpts]), _list_steps(ckpts)):
+    for steps in (_list_steps(ckpts), file_names.find_named_steps([ckpt.path for ckpt in ckpts])):
         if steps and len(set(steps)) == len(named):
             return [named[at] for at in sorted(range(len(named)), key=steps.__getitem__)]
     return named
