@@ -5,11 +5,12 @@ Live trees and checkpoints both come here, so each is given by its dotted locati
 
 import re
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 from jax_ema._base import keywords
 from jax_ema._base.weights import order
 
+_Network = TypeVar("_Network")
 _TRAINED_WORDS = frozenset({"student", "online", "policy"})
 # These say what a key holds, and not whose it is.
 _COMMON_WORDS = frozenset(
@@ -53,7 +54,7 @@ def keep_related(state: str, networks: Iterable[str]) -> list[str]:
         is_plain = not any(map(keywords.meaning, theirs))
         return shared, telling, is_plain, not _TRAINED_WORDS.isdisjoint(words)
 
-    return _keep_best(networks, rank)
+    return keep_best(networks, rank)
 
 
 def keep_usual(networks: Iterable[str]) -> list[str]:
@@ -65,10 +66,11 @@ def keep_usual(networks: Iterable[str]) -> list[str]:
         is_in_all = all(key in other for other in keys.values())
         return key == "params" or (key in keywords.TRAINED and is_in_all)
 
-    return _keep_best(keys, is_usual)
+    return keep_best(keys, is_usual)
 
 
-def _keep_best(networks: Iterable[str], rank: Callable[[str], Any]) -> list[str]:
+def keep_best(networks: Iterable[_Network], rank: Callable[[_Network], Any]) -> list[_Network]:
+    """All that share the highest rank."""
     ranks = {network: rank(network) for network in networks}
     best = max(ranks.values(), default=None)
     return [network for network, own in ranks.items() if own == best]

@@ -66,7 +66,7 @@ class Track:
         if given or rule.confirms(history):
             return history
         halved = rule.make_history(rule.find_schedule(assumed_stride=2) or schedule)
-        if self._is_wrong(history) or not self._is_wrong(halved):
+        if not self._values_favour(history, over=halved):
             raise CheckpointError(
                 f"The checkpoints in {self.paths[0].parent} store a decay for {self.name!r}, but "
                 "not whether it acted on every call, and their values do not confirm that. Open "
@@ -90,7 +90,7 @@ class Track:
         if not run_step.accumulates(last.copies.average.index.whole):
             return
         decay = 1 - _find_mean_rate(history.schedule, self.counts[-1])
-        if self._is_wrong(history) or not self._is_wrong(History(as_schedule(decay**2))):
+        if not self._values_favour(history, over=History(as_schedule(decay**2))):
             raise CheckpointError(
                 f"The run in {self.paths[0].parent} accumulates gradients, and nothing shows "
                 f"whether {self.name!r} was updated on each step or on each micro-step. Give its "
@@ -122,7 +122,7 @@ class Track:
             f"The checkpoints store a decay of {1 - ours:.7g} for {self.name!r}, and "
             f"{1 - theirs:.7g} was given."
         )
-        if self.is_checked and (self._is_wrong(given) or not self._is_wrong(stored)):
+        if self.is_checked and not self._values_favour(given, over=stored):
             raise CheckpointError(
                 f"{conflict} The values do not favour the given one. Omit decay= (--stored-decay). "
                 + OVERRULE
@@ -152,6 +152,10 @@ class Track:
         excesses = list(self._list_excesses(history).values())
         bound = _WRONG_THROUGHOUT if len(excesses) > 2 else (_WRONG_THROUGHOUT + _WRONG_ONCE) / 2
         return bool(excesses) and bool(np.median(excesses) > bound)
+
+    def _values_favour(self, history: History, over: History) -> bool:
+        """Values that fit both rules, or neither, favour none."""
+        return not self._is_wrong(history) and self._is_wrong(over)
 
     def _check_values(self, history: History) -> None:
         if self._is_wrong(history):

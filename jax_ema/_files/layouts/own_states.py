@@ -20,7 +20,7 @@ def own_averages(index: Index) -> list[Claim]:
 
 
 def _make_claim(saved: SavedAverage) -> Claim:
-    trained, fault = _join_networks(saved.pieces), saved.fault
+    trained = _join_networks(saved.pieces)
     new = [piece.average for piece in saved.pieces if piece.is_new and trained]
     return Claim(
         Copies(saved.whole, trained, derive=_replace_placeholders(new) if new else None),
@@ -29,10 +29,16 @@ def _make_claim(saved: SavedAverage) -> Claim:
         name=join(saved.link.key, saved.name) if saved.is_rivalled else saved.name,
         asides=tuple(Aside(placeholder, "other", _PLACEHOLDER) for placeholder in new),
         warnings=_list_warnings(saved),
-        fault=fault
-        and f"{fault.cause}\nTo take it all the same, pass at={fault.location!r} (--at).",
+        fault=_explain_fault(saved),
         saved=saved,
     )
+
+
+def _explain_fault(saved: SavedAverage) -> str | None:
+    fault = saved.fault
+    if fault is None:
+        return None
+    return f"{fault.cause}\nTo take it all the same, pass at={fault.location!r} (--at)."
 
 
 def _list_warnings(saved: SavedAverage) -> tuple[str, ...]:

@@ -275,12 +275,17 @@ def _read_optax(index: Index, location: str) -> Optimizer:
     group = Group(_identify(fields, {}), injected, range(len(slots)))
 
     counted = _list_counted_states(index, location, tensors)
-    counters = [join(at, "gradient_step") for at in list_accumulators(index, location)]
-    counters += [join(state, "count") for state in counted]
-    steps = {index.count(counter) or 0 for counter in counters[:1]}
+    steps = _read_optax_steps(index, location, counted)
     has_schedule = any(list(index.groups.get(state, ())) == ["count"] for state in counted)
     names = list(slots)
     return Optimizer(location, list(slots.values()), names, names, steps, [group], has_schedule)
+
+
+def _read_optax_steps(index: Index, location: str, counted: list[str]) -> set[int]:
+    """The first counter's value, if there is one. `MultiSteps` knows best what was an update."""
+    counters = [join(at, "gradient_step") for at in list_accumulators(index, location)]
+    counters += [join(state, "count") for state in counted]
+    return {index.count(counters[0]) or 0} if counters else set()
 
 
 def list_accumulators(index: Index, location: str) -> list[str]:

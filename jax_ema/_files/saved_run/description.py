@@ -123,6 +123,6 @@ class SavedRun:
 def _join_parts(name: str, parts: dict[SavedLink, Candidate]) -> list[SavedAverage]:
     weights = [key for part in parts.values() for key in part.tensors]
     if len(set(weights)) < len(weights):
-        return [SavedAverage(name, {link: part}, True) for link, part in parts.items()]
+        return [SavedAverage(name, {link: part}, is_rivalled=True) for link, part in parts.items()]
     sizes = {link: sum(t.size for t in part.tensors.values()) for link, part in parts.items()}
     return [SavedAverage(name, {k: parts[k] for k in sorted(parts, key=lambda k: -sizes[k])})]

@@ -70,7 +70,7 @@ def _load_resized(found: Mapping[Path, Tensor], leaves: Mapping[Path, Any]) -> d
 def _load_fitting(found: Mapping[Path, Tensor], leaves: Mapping[Path, Any]) -> dict[Path, Any]:
     whole = {path: t for path, t in found.items() if not _is_read_in_shards(t, leaves[path])}
     loaded = _load_all(whole.values())
-    new = {path: place(path, next(loaded), leaves[path], True) for path in whole}
+    new = {path: place(path, next(loaded), leaves[path], is_ours=True) for path in whole}
     return new | {p: load_leaf(p, t, leaves[p]) for p, t in paths.without(found, whole).items()}
 
 

@@ -139,18 +139,22 @@ class _NetworkSearch:
 
     def rank(self, at: Path, leaves: Leaves) -> list[Path]:
         """The networks that a tree most likely follows."""
-        roots = self._list_roots(leaves)
-        named = [root for root in roots if all((*root, *name) in self._outer for name in leaves)]
-        fitting = [
-            root
-            for root in named
-            if all(_shape(self._outer[*root, *name]) == _shape(x) for name, x in leaves.items())
-        ]
-        found = {".".join(root): root for root in fitting or named}
+        found = {".".join(root): root for root in self._list_fitting(leaves)}
         chosen = [found[location] for location in network_keys.choose(".".join(at), found)]
         # A plan reads no values, so the outermost stands, and `model` beside another key.
-        ranks = {root: (-len(root), "model" in root) for root in chosen}
-        return sorted(root for root in chosen if ranks[root] == max(ranks.values()))
+        return sorted(network_keys.keep_best(chosen, lambda root: (-len(root), "model" in root)))
+
+    def _list_fitting(self, leaves: Leaves) -> list[Path]:
+        """The networks with a tree's names and shapes, or else those with its names."""
+
+        def has_names(root: Path) -> bool:
+            return all((*root, *name) in self._outer for name in leaves)
+
+        def has_shapes(root: Path) -> bool:
+            return all(_shape(self._outer[*root, *name]) == _shape(x) for name, x in leaves.items())
+
+        named = list(filter(has_names, self._list_roots(leaves)))
+        return list(filter(has_shapes, named)) or named
 
     def _list_roots(self, leaves: Leaves) -> set[Path]:
         name = max(leaves, key=len, default=None)

@@ -33,7 +33,7 @@ class Sides:
     def __init__(self, stored: Stored, like: Any, wanted: Leaves, changes: Changes) -> None:
         self._like, self.wanted, self.links = like, wanted, list(states.find(like))
         held = _list_held(stored)
-        self.sources = sources.list_all(stored, held, like, wanted, changes)
+        self.sources = sources.list_all(stored, held, like, wanted, self.links, changes)
         self.optimizers = chain_positions.find_optimizers(like, [*wanted, *self.sources])
         if self.sources.keys() != wanted.keys():
             stops = set(self._like_owners.trees.values())

@@ -63,7 +63,8 @@ def _read(stored: Stored, sources: Sources, wanted: Leaves) -> Leaves:
     first = {stored_at: path for path, stored_at in sources.items()}
     loaded = stored.read({stored_at: wanted[path] for stored_at, path in first.items()})
     values = {
-        path: loading.place(path, loaded.pop(at), wanted[path], True) for at, path in first.items()
+        path: loading.place(path, loaded.pop(at), wanted[path], is_ours=True)
+        for at, path in first.items()
     }
     return values | {
         path: placement.place_like(values[first[stored_at]], wanted[path])

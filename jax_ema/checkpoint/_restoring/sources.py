@@ -15,9 +15,11 @@ from jax_ema.checkpoint._restoring.stored import Stored
 Sources = dict[Path, Path]  # By a leaf's path in `like`, its path in the checkpoint.
 
 
-def list_all(stored: Stored, held: Leaves, like: Any, wanted: Leaves, changes: Changes) -> Sources:
-    """Where each stored leaf belongs."""
-    ours, links = list(states.find(like)), states.find(stored.tree)
+def list_all(
+    stored: Stored, held: Leaves, like: Any, wanted: Leaves, ours: list[Path], changes: Changes
+) -> Sources:
+    """Where each stored leaf belongs. `ours` are the paths of the links in `like`."""
+    links = states.find(stored.tree)
     ignored = _list_ignored(stored, held, wanted, ours, changes)
     kept = [at for at in links if paths.ancestor(at, ignored) is None]
     gone = set(links) if changes.ema_into is not None else links.keys() - kept

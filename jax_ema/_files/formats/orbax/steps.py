@@ -82,7 +82,7 @@ def _find_runs(folder: Path, depth: int) -> Iterator[Path]:
     if is_run(folder):
         yield folder
         return
-    children = [folder / name for name in file_names.list_visible(c.name for c in folder.iterdir())]
+    children = [folder / name for name in _list_names(folder)]
     if depth and not any(map(file_names.is_checkpoint_of_series, children)):
         for child in children:
             yield from _find_runs(child, depth - 1)
@@ -178,9 +178,12 @@ def locate(path: Address, step: int | None) -> Path:
     return _only(*choose(find_run(folder), step)[:2])
 
 
+def _list_names(folder: Path) -> list[str]:
+    return file_names.list_visible(c.name for c in folder.iterdir()) if folder.is_dir() else []
+
+
 def _numbered(folder: Path) -> list[tuple[Any, Path]]:
-    names = file_names.list_visible(c.name for c in folder.iterdir()) if folder.is_dir() else ()
-    matches = filter(None, map(file_names.ORBAX_STEP.fullmatch, names))
+    matches = filter(None, map(file_names.ORBAX_STEP.fullmatch, _list_names(folder)))
     return [(_number(match), surviving(folder / match[0])) for match in matches]
 
 

@@ -112,17 +112,20 @@ class _Walk:
         return self._convert_attributes(node, depth)
 
     def _convert_attributes(self, node: Instance, depth: int) -> Any:
-        """What the object mainly holds, with whatever else it has that holds data."""
         state = _read_state(node)
-        if isinstance(state, dict) and all(
-            isinstance(state.get(k), dict) for k in ("_parameters", "_modules")
-        ):
-            return self._state_dict(state, depth)
-        if isinstance(state, dict) and jax_objects.is_nnx_object(state):
-            return {key: own for key, own in self.visit(state, depth).items() if _holds_data(own)}
-        if isinstance(state, dict) and (inner := jax_objects.unwrap(_name_class(node), state)):
+        attributes = state if isinstance(state, dict) else {}
+        if all(isinstance(attributes.get(key), dict) for key in ("_parameters", "_modules")):
+            return self._state_dict(attributes, depth)
+        if jax_objects.is_nnx_object(attributes):
+            converted = self.visit(attributes, depth)
+            return {key: own for key, own in converted.items() if _holds_data(own)}
+        if inner := jax_objects.unwrap(_name_class(node), attributes):
             self.met_jax = True
             return self.visit(inner, depth)
+        return self._convert_parts(node, state, depth)
+
+    def _convert_parts(self, node: Instance, state: Any, depth: int) -> Any:
+        """What the object mainly holds, with whatever else it has that holds data."""
         held = {
             "entries": node.entries,
             "elements": node.elements,
