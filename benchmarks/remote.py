@@ -13,7 +13,7 @@ from bucket import serve
 from measure import machine, table
 
 import jax_ema
-from jax_ema._files.reading import report
+from jax_ema._files.reading.views import report
 
 if __name__ == "__main__":
     machine()

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from jax_ema._core.setting import set_ema
     from jax_ema._core.state import WeightEmaState
     from jax_ema._core.statistics import update_bn
-    from jax_ema._files.reading.checkpoint import Checkpoint
     from jax_ema._files.reading.reading import read
+    from jax_ema._files.reading.views.checkpoint import Checkpoint
     from jax_ema._files.writing.writing import write
     from jax_ema.pytorch._converting.converting import convert
 
@@ -62,7 +62,7 @@ __getattr__, __dir__ = on_first_use(
         "_core.setting": ("set_ema",),
         "_core.state": ("WeightEmaState",),
         "_core.statistics": ("update_bn",),
-        "_files.reading.checkpoint": ("Checkpoint",),
+        "_files.reading.views.checkpoint": ("Checkpoint",),
         "_files.reading.reading": ("read",),
         "_files.writing.writing": ("write",),
         "pytorch._converting.converting": ("convert",),

@@ -17,6 +17,7 @@ PACKAGE = Path(jax_ema.__file__).parent
 ORDERS = {
     "": "_base _trees _core schedules presets _files checkpoint pytorch posthoc _cli __main__",
     "_files": "storage formats index optimizers saved_run layouts reading writing",
+    "_files/reading": "naming pairing proposals result checks decision views runs reading",
     "checkpoint": "_saving _filling _restoring _evaluating",
     "pytorch": "_converting _compare _runs _find_rules",
 }

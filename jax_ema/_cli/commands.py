@@ -13,7 +13,8 @@ from jax_ema._cli import display, inputs
 from jax_ema._cli.display import ROLES
 from jax_ema._cli.sources import Reading, read_names, with_reading_flags
 from jax_ema._files.layouts import table
-from jax_ema._files.reading import adapter_settings, report, series_steps
+from jax_ema._files.reading.runs import series_steps
+from jax_ema._files.reading.views import adapter_settings, report
 from jax_ema._files.storage import addresses
 
 app = typer.Typer(

@@ -14,7 +14,7 @@ import numpy as np
 from jax_ema import Weights
 from jax_ema._base.errors import describe, printable, printable_lines
 from jax_ema._base.weights.tensors import Tensor
-from jax_ema._files.reading.parts import Part
+from jax_ema._files.reading.views.parts import Part
 from jax_ema._files.storage import addresses
 
 ROLES = {"ema": "the average", "online": "the trained weights", "weights": "the weights"}

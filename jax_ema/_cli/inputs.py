@@ -15,7 +15,7 @@ from jax_ema import Checkpoint, CheckpointError, Weights
 from jax_ema._base.errors import listing, warn
 from jax_ema._cli.sources import Reading
 from jax_ema._files.layouts.layout import Layout
-from jax_ema._files.reading import series
+from jax_ema._files.reading.runs import series
 from jax_ema._files.storage import addresses
 
 

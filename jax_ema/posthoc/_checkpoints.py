@@ -17,10 +17,10 @@ from jax_ema._base.weights import sums
 from jax_ema._base.weights.weights import Weights
 from jax_ema._core.decay import Decay, whole
 from jax_ema._files.index import values
-from jax_ema._files.reading import series
-from jax_ema._files.reading.checkpoint import Checkpoint
-from jax_ema._files.reading.decision import Average
-from jax_ema._files.reading.series_steps import Series
+from jax_ema._files.reading.result import Average
+from jax_ema._files.reading.runs import series
+from jax_ema._files.reading.runs.series_steps import Series
+from jax_ema._files.reading.views.checkpoint import Checkpoint
 from jax_ema.posthoc import _counting, _motion
 from jax_ema.posthoc._motion import Move, Share
 from jax_ema.posthoc._profiles import Pace, Profile

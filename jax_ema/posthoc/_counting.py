@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from jax_ema._base.errors import CheckpointError, listing, warn
-from jax_ema._files.reading import series_steps
-from jax_ema._files.reading.decision import Average
-from jax_ema._files.reading.series_steps import Counts, Series
+from jax_ema._files.reading.result import Average
+from jax_ema._files.reading.runs import series_steps
+from jax_ema._files.reading.runs.series_steps import Counts, Series
 from jax_ema.pytorch._runs import torch_run
 
 

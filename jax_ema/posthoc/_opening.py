@@ -11,8 +11,8 @@ from jax_ema._base.errors import CheckpointError, listing, warn
 from jax_ema._core.decay import Decay
 from jax_ema._files.formats.orbax import folders
 from jax_ema._files.formats.orbax import steps as orbax_steps
-from jax_ema._files.reading import series
-from jax_ema._files.reading.checkpoint import Checkpoint
+from jax_ema._files.reading.runs import series
+from jax_ema._files.reading.views.checkpoint import Checkpoint
 from jax_ema._files.storage import addresses
 from jax_ema.posthoc import _checkpoints, _courses, _foreign, _records
 from jax_ema.posthoc._profiles import Pace, Profile

@@ -11,7 +11,7 @@ import numpy as np
 from jax_ema._base.errors import CheckpointError, listing, warn
 from jax_ema._core.decay import Decay, Schedule, as_schedule, rates64
 from jax_ema._files.optimizers.chain_source import AverageRule
-from jax_ema._files.reading.decision import Average
+from jax_ema._files.reading.result import Average
 from jax_ema._files.saved_run import run_step
 from jax_ema.posthoc import _motion
 from jax_ema.posthoc._motion import Share

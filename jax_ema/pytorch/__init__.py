@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from jax_ema._base.lazy import on_first_use
 from jax_ema._base.weights.wrappers import strip_prefixes
-from jax_ema._files.reading.checkpoint import Checkpoint
-from jax_ema._files.reading.parts import Part
 from jax_ema._files.reading.reading import read
+from jax_ema._files.reading.views.checkpoint import Checkpoint
+from jax_ema._files.reading.views.parts import Part
 from jax_ema._files.writing.bases import merge_adapter
 from jax_ema._files.writing.writing import LAYOUTS, write
 from jax_ema.pytorch._converting.kinds import Link

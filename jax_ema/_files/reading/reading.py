@@ -7,12 +7,12 @@ from jax_ema._base import collector
 from jax_ema._base.errors import ArgumentError
 from jax_ema._files.formats import opening
 from jax_ema._files.index.index import Index
-from jax_ema._files.reading import replicas
-from jax_ema._files.reading.checkpoint import Checkpoint
-from jax_ema._files.reading.decide import decide
-from jax_ema._files.reading.decision import Stated
-from jax_ema._files.reading.evidence import Evidence
-from jax_ema._files.reading.model_names import Names
+from jax_ema._files.reading.checks import replicas
+from jax_ema._files.reading.decision.decide import decide
+from jax_ema._files.reading.naming.model_names import Names
+from jax_ema._files.reading.proposals.evidence import Evidence
+from jax_ema._files.reading.result import Stated
+from jax_ema._files.reading.views.checkpoint import Checkpoint
 
 
 def read(

@@ -12,9 +12,9 @@ from jax_ema._base.weights import adapters, overlays
 from jax_ema._base.weights.tensors import Tensors
 from jax_ema._base.weights.weights import Origin, Weights, as_weights
 from jax_ema._files.formats import file_names, pipelines
-from jax_ema._files.reading import adapter_settings
-from jax_ema._files.reading.checkpoint import Checkpoint
 from jax_ema._files.reading.reading import read
+from jax_ema._files.reading.views import adapter_settings
+from jax_ema._files.reading.views.checkpoint import Checkpoint
 from jax_ema._files.storage import addresses, hub
 from jax_ema._files.writing import model_config, word_ties
 

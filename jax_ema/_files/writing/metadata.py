@@ -7,7 +7,7 @@ from jax_ema._base.weights import ties, wrappers
 from jax_ema._base.weights.tensors import Tensor
 from jax_ema._base.weights.weights import Weights
 from jax_ema._files.layouts.builders import Export
-from jax_ema._files.reading.metadata import FRAMEWORKS, ROLES, VERSION
+from jax_ema._files.reading.proposals.metadata import FRAMEWORKS, ROLES, VERSION
 
 _ROLE_WORDS = {role: word for word, role in ROLES.items()}
 _FRAMEWORK_WORDS = {framework: word for word, framework in FRAMEWORKS.items()}

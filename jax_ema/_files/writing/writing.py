@@ -20,7 +20,7 @@ from jax_ema._files.formats.shards import INDEX_SUFFIX
 from jax_ema._files.index import nesting
 from jax_ema._files.layouts import table
 from jax_ema._files.layouts.builders import Export
-from jax_ema._files.reading import adapter_settings
+from jax_ema._files.reading.views import adapter_settings
 from jax_ema._files.storage import addresses
 from jax_ema._files.storage.atomic_write import refuse_to_replace, replace_files
 from jax_ema._files.writing import adapter_configs, base_files, bases, metadata, peft, pretrained

@@ -5,8 +5,8 @@ from typing import Any
 
 from jax_ema._base.errors import CheckpointError
 from jax_ema._files.layouts.claims import Ground
-from jax_ema._files.reading.checkpoint import Checkpoint
-from jax_ema._files.reading.decision import Average
+from jax_ema._files.reading.result import Average
+from jax_ema._files.reading.views.checkpoint import Checkpoint
 from jax_ema._files.saved_run import networks
 from jax_ema._files.saved_run.links import Piece
 from jax_ema._trees import covering, paths

@@ -16,7 +16,7 @@ from jax_ema._files.index import neighbours
 from jax_ema._files.index.candidates import Candidate
 from jax_ema._files.index.locations import join, last
 from jax_ema._files.index.neighbours import Neighbours
-from jax_ema._files.reading import weight_facts
+from jax_ema._files.reading.views import weight_facts
 from jax_ema._files.saved_run.links import Piece
 from jax_ema._files.saved_run.networks import Options, list_trained
 from jax_ema._trees import covering, paths, placement

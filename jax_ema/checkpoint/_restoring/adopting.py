@@ -8,8 +8,8 @@ from jax_ema._base.weights import dtypes
 from jax_ema._base.weights.tensors import Tensor
 from jax_ema._core.decay import whole
 from jax_ema._files.index.locations import join
-from jax_ema._files.reading.checkpoint import Checkpoint
 from jax_ema._files.reading.reading import read
+from jax_ema._files.reading.views.checkpoint import Checkpoint
 from jax_ema._files.storage.addresses import Address
 from jax_ema._trees import covering, paths
 from jax_ema._trees.paths import Path

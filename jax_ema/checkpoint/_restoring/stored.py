@@ -25,7 +25,7 @@ from jax_ema._files.formats.orbax import (
 )
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import with_dots
-from jax_ema._files.reading import replicas
+from jax_ema._files.reading.checks import replicas
 from jax_ema._files.saved_run.description import SavedRun
 from jax_ema._files.saved_run.links import SavedLink
 from jax_ema._files.storage import addresses, failures

@@ -10,7 +10,7 @@ from jax_ema import presets
 from jax_ema._core import decay
 from jax_ema._core import state as states
 from jax_ema._files.optimizers.chain_source import AverageRule
-from jax_ema._files.reading.decision import Average
+from jax_ema._files.reading.result import Average
 from jax_ema._trees.paths import Path
 from jax_ema.pytorch._runs.changes import Difference
 from jax_ema.pytorch._runs.tx_probe import Probe

@@ -12,8 +12,8 @@ from jax_ema._base.weights.weights import Weights
 from jax_ema._files.index.candidates import Candidate
 from jax_ema._files.index.locations import is_within_any, last, parent
 from jax_ema._files.optimizers import optimizer_states
-from jax_ema._files.reading import name_recovery
-from jax_ema._files.reading.decision import Decision
+from jax_ema._files.reading.naming import name_recovery
+from jax_ema._files.reading.result import Decision
 from jax_ema.pytorch._runs import schedulers
 
 

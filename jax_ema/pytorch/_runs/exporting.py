@@ -19,9 +19,9 @@ from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import is_within_any, last, parent, parse
 from jax_ema._files.optimizers import optimizer_states
 from jax_ema._files.optimizers.optimizer_states import Group, Optimizer
-from jax_ema._files.reading.checkpoint import Checkpoint
-from jax_ema._files.reading.decision import Average
 from jax_ema._files.reading.reading import read
+from jax_ema._files.reading.result import Average
+from jax_ema._files.reading.views.checkpoint import Checkpoint
 from jax_ema._trees import paths, placement
 from jax_ema._trees.paths import Path
 from jax_ema.pytorch._converting.rules import Rule

@@ -11,7 +11,7 @@ from jax_ema._base.weights.tensors import Tensor, Tensors
 from jax_ema._files.index.candidates import Candidate
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import holds_any, is_within_any, last, list_prefixes, parent
-from jax_ema._files.reading.decision import Decision
+from jax_ema._files.reading.result import Decision
 from jax_ema.pytorch._runs.run_files import RunFiles
 
 Replacement = tuple[Tensor, Tensor]  # One of the file's tensors, and its new value.

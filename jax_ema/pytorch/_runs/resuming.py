@@ -16,9 +16,9 @@ from jax_ema._core import decay
 from jax_ema._core import state as states
 from jax_ema._files.optimizers import optimizer_states
 from jax_ema._files.optimizers.optimizer_states import Optimizer
-from jax_ema._files.reading.checkpoint import Checkpoint
-from jax_ema._files.reading.decision import Average
 from jax_ema._files.reading.reading import read
+from jax_ema._files.reading.result import Average
+from jax_ema._files.reading.views.checkpoint import Checkpoint
 from jax_ema._files.saved_run import run_step
 from jax_ema._trees import paths, placement
 from jax_ema._trees.paths import Path

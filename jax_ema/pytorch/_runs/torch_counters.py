@@ -11,7 +11,7 @@ from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import is_within_any, join, parent
 from jax_ema._files.optimizers import optimizer_states
 from jax_ema._files.optimizers.optimizer_states import Group, Optimizer
-from jax_ema._files.reading.decision import Average
+from jax_ema._files.reading.result import Average
 from jax_ema._files.saved_run import run_step
 from jax_ema.pytorch._runs import schedulers
 

@@ -20,9 +20,9 @@ from jax_ema._files.index.locations import last
 from jax_ema._files.layouts.claims import Bookkeeping
 from jax_ema._files.optimizers import chain_source, param_order
 from jax_ema._files.optimizers.optimizer_states import Group, Optimizer
-from jax_ema._files.reading import name_recovery
-from jax_ema._files.reading.checkpoint import Checkpoint
-from jax_ema._files.reading.decision import Average
+from jax_ema._files.reading.naming import name_recovery
+from jax_ema._files.reading.result import Average
+from jax_ema._files.reading.views.checkpoint import Checkpoint
 from jax_ema._files.saved_run import run_step
 from jax_ema._trees import covering, paths, placement
 from jax_ema._trees.paths import Path

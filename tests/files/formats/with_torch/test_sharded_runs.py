@@ -13,7 +13,7 @@ from torch_support import assert_equal
 
 import jax_ema
 from jax_ema import CheckpointError, pytorch
-from jax_ema._files.reading import report
+from jax_ema._files.reading.views import report
 
 HERE = Path(__file__).parent
 

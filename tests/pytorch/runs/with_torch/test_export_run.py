@@ -26,7 +26,7 @@ from torch_support import assert_equal, scramble
 
 import jax_ema
 from jax_ema import CheckpointError, EmaWarning, pytorch
-from jax_ema._files.reading import report
+from jax_ema._files.reading.views import report
 
 RATE = optax.cosine_decay_schedule(0.01, 40)
 AVERAGE = jax_ema.ema(jax_ema.presets.averaged_model(0.9))

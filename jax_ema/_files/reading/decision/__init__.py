@@ -1,0 +1,1 @@
+"""Which proposals are sure averages, which are probable, and what a plain request gets."""

@@ -1,0 +1,1 @@
+"""Finds the trained weights that belong to a supposed average, and compares the two."""

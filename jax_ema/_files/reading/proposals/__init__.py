@@ -1,0 +1,1 @@
+"""Lists what could be an average, and on which ground. A proposal decides nothing."""

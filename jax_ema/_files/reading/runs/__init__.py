@@ -1,0 +1,1 @@
+"""The checkpoints that one run has saved into a folder, with their order and their steps."""

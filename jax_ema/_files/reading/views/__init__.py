@@ -1,0 +1,1 @@
+"""The decision as users see it: `Checkpoint`, its parts, its warnings and `inspect`'s report."""
