@@ -9,6 +9,7 @@ TRAINED = (
     *("model", "state_dict", "model_state_dict", "model_state", "net", "network", "params"),
     *("module", "weights", "online", "online_model"),
 )
+JAX_MODELS = ("params", "model")  # Those that mean the same in a JAX tree.
 COUNTERS = (
     *("num_updates", "updates", "n_averaged", "step", "steps", "optimization_step", "count"),
     *("cur_step", "current_step", "ema_step", "ema_updates", "n_updates", "update_count"),
@@ -20,7 +21,7 @@ ARGUMENTS = ("args", "config", "cfg", "hparams", "hyper_parameters")  # A script
 SPELLED_OUT = "ExponentialMovingAverage"  # TensorFlow puts it after each weight's name.
 # "ema" as a word of its own, in snake case or camel case.
 _EMA = re.compile(
-    rf"(?:(?<![A-Za-z])(?i:ema)s?|Ema|(?<=[a-z])EMA|(?<=[A-Z])ema|{SPELLED_OUT})(?![a-z])"
+    rf"(?:(?<![A-Za-z])(?i:ema)s?|Ema|(?<=[a-z])EMA|{SPELLED_OUT})(?![a-z]|(?<=[A-Z])[A-Z](?![a-z]))"
 )
 _NEGATED = re.compile(r"(?i)(non?|without)[_-]?ema")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
@@ -29,6 +30,23 @@ _QUANTITY = re.compile(
     r"grads?|gradients?|sq|square[ds]?|var|variances?|moments?|momentum|fisher|hessian|updates?"
     r"|loss|losses|norms?"
 )
+# These say that a key holds weights, and not whose.
+_PLAIN_WORDS = frozenset(
+    {
+        "model",
+        "models",
+        "net",
+        "network",
+        "module",
+        "state",
+        "dict",
+        "params",
+        "param",
+        "parameters",
+    }
+    | {"weights", "weight", "flat", "vector", "list", "helper", "hook", "callback"}
+)
+_BACKUP_WORDS = frozenset({"backup", "collected", "stored", "temp", "orig", "original"})
 
 Meaning = Literal["ema", "averaged", "follower", "other"]
 _MEANINGS: dict[Meaning, re.Pattern[str]] = {
@@ -36,10 +54,7 @@ _MEANINGS: dict[Meaning, re.Pattern[str]] = {
         r"best|backup|ref|reference|init|initial|pretrained|frozen|prev|previous|old|snapshot"
         r"|orig|original|anchor|collected|stored|temp|master|grads?|gradients?"
     ),
-    # Glued to a word, "ema" may also be EMANet or a schema, so it counts only as much as these.
-    "averaged": re.compile(
-        r"swa|avg|averaged?|averager|averaging|shadows?|polyak|smoothed|ewma|ema[a-z]+|[a-z]+ema"
-    ),
+    "averaged": re.compile(r"swa|avg|averaged?|averager|averaging|shadows?|polyak|smoothed|ewma"),
     "follower": re.compile(r"teacher|target|targ|tgt|slow|momentum|lagged"),
 }
 
@@ -82,17 +97,30 @@ def says_other(location: str) -> bool:
     return any(meaning(segment) == "other" for segment in location.split("."))
 
 
-def without_ema(name: str) -> str:
-    """What the trained weights would be called, as `G` is to `G_ema` and `net` to `emanet`."""
-    rest = _EMA.sub("", name) if _EMA.search(name) else re.sub("^ema|ema$", "", name)
-    return rest.strip("_-").replace("__", "_")
+def says_backup(name: str) -> bool:
+    """Whether it is named as where the trained weights wait while the average is evaluated."""
+    return not _BACKUP_WORDS.isdisjoint(split_words(name))
+
+
+def says_only_ema(name: str, partner: str = "") -> bool:
+    """Whether it calls the average of the weights so, as `ema_state` does and `ema_scores` not.
+
+    `partner` is the key of the trained weights, as `G` for `G_ema`.
+    """
+    own = set(split_words(_EMA.sub("_", name))) - _PLAIN_WORDS - set(split_words(partner))
+    return says_ema(name) and all(map(_MEANINGS["averaged"].fullmatch, own))
 
 
 def name_partner(name: str) -> str:
     """What the trained weights would be called, as `G` for `G_ema` and `online` for `target`."""
     if meaning(name) == "follower":
         return name.replace("target", "online")
-    return without_ema(name)
+    rest = _EMA.sub("", name) if says_ema(name) else _WORD.sub(_drop_if_average, name)
+    return rest.strip("_-").replace("__", "_")
+
+
+def _drop_if_average(word: re.Match[str]) -> str:
+    return "" if _MEANINGS["averaged"].fullmatch(word[0].lower()) else word[0]
 
 
 def only_the_name(name: str) -> str:

@@ -91,16 +91,18 @@ def inspect(
 def _suggest_convert(path: str, found: dict[str, Any], reading: Reading) -> str:
     """The command that takes the average out, or else the first model."""
     flags = []
-    if found["names"] and found["default"] is None:
+    # What may be only a layer is listed beside the whole model, and is not suggested.
+    has_average = all(copy["name"] is not None for copy in found["copies"])
+    if has_average and found["default"] is None:
         flags += ["--name", found["names"][0]]
     if found["is_tentative"]:
         flags += ["--weights", "ema"]
     models = [part["location"] for part in found["parts"] if part["role"] == "weights"]
-    if len(models) > 1 and not found["names"]:
+    if len(models) > 1 and not has_average:
         reading = dataclasses.replace(reading, at=models[0])
     if found["needs_like"] and not reading.like:
         reading = dataclasses.replace(reading, like="names.txt")
-    output = "ema.safetensors" if found["names"] else "weights.safetensors"
+    output = "ema.safetensors" if has_average else "weights.safetensors"
     return display.command("convert", path, output, *reading.spell(), *flags)
 
 
@@ -266,6 +268,11 @@ def posthoc(
     check_values: Annotated[
         bool, typer.Option(help="Refuse a stored decay or a jump that the values speak against.")
     ] = True,
+    buffers: Buffers = None,
+    debias: Annotated[
+        bool | None,
+        typer.Option(help="Whether the stored average is optax.ema's, not yet debiased."),
+    ] = None,
 ) -> None:
     """Make any average from a run's checkpoints or snapshots."""
     if (sigma_rel is None) == (decay is None):
@@ -284,6 +291,8 @@ def posthoc(
         batch_size=batch_size,
         steps=inputs.parse_steps(stored_step) if stored_step else None,
         check_values=check_values,
+        buffers=buffers,
+        debias=debias,
         **arguments,
     )
     average = posthoc.weights(run, target, count=count, max_error=max_error)

@@ -112,9 +112,17 @@ def account(source: str, parts: Sequence[Part], taken: Sequence[Weights]) -> Non
     for weights in taken:
         if weights._origin.borrowed:
             say(f"Of these, {weights._origin.borrowed} tensors are the trained weights' own.")
-    rest = [f"{part.location} ({part.role})" for part in parts if part.location not in locations]
+    left = (part for part in parts if not any(_is_taken(part, weights) for weights in taken))
+    rest = [f"{part.location} ({part.role})" for part in left]
     if rest:
         say(f"Left behind: {'; '.join(rest[:_MOST_PARTS])}.")
+
+
+def _is_taken(part: Part, weights: Weights) -> bool:
+    """A whole state dict has any probable average in it, and that one's twin."""
+    location = weights._origin.location
+    is_inside = part.role in ("ema", "online") and part.location.startswith(location.rstrip("*"))
+    return part.location == location or (weights.role == "weights" and is_inside)
 
 
 def framework(name: str, is_converted: bool) -> None:

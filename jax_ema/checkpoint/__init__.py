@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from jax_ema._core import state as states
+from jax_ema._files.reading.checks.batch_statistics import Buffers
 from jax_ema._files.reading.reading import read
 from jax_ema._trees import paths, placement
 from jax_ema.checkpoint import _saving
@@ -128,6 +129,8 @@ def adopt(
     count: int | None = None,
     step: int | None = None,
     decay: float | None = None,
+    layout: str | Mapping[str, str] | None = None,
+    exchanged: bool | None = None,
 ) -> _Tree:
     """Restores a run that kept an average of its own into one whose chain ends in `ema`.
 
@@ -141,6 +144,8 @@ def adopt(
         count: The updates that it has had. By default its own counter, or else the run's step.
         step: The step to take from a folder; by default the latest finished one.
         decay: As in `jax_ema.read`, for the state of `optax.ema`.
+        layout: As in `jax_ema.read`, in place of `at`.
+        exchanged: False takes the copies as they are named, where their values speak against that.
 
     Returns:
         A tree like `like`, with the stored values.
@@ -151,8 +156,11 @@ def adopt(
     like, join = paths.split_nnx(like)
     if not states.find(like):
         raise ValueError("`like` has no average to adopt into. End its chain in jax_ema.ema(...).")
-    stored = Stored(path, step)
-    changes = Changes(adoption=adopting.describe(stored.path, at, count, decay))
+    if at is not None and layout is not None:
+        raise ValueError("at= and layout= both say where the average is. Pass one of them.")
+    stored, wanted = Stored(path, step), layout if at is None else {"ema": at}
+    ckpt = read(stored.path, layout=wanted, unreplicate=False, decay=decay, exchanged=exchanged)
+    changes = Changes(adoption=adopting.describe(ckpt, count))
     return join(restoring.restore(stored, like, changes))
 
 
@@ -169,6 +177,9 @@ def load_ema(
     resized: str | Iterable[str] = (),
     online: str | None = None,
     decay: float | None = None,
+    layout: str | Mapping[str, str] | None = None,
+    exchanged: bool | None = None,
+    buffers: Buffers = None,
 ) -> Any:
     """Reads the averaged model from a training checkpoint, and none of the optimizer's moments.
 
@@ -192,6 +203,9 @@ def load_ema(
         online: The location of the trained network, if the checkpoint has several and neither their
             keys nor their values say which one was averaged.
         decay: As in `jax_ema.read`, for the state of `optax.ema`.
+        layout: As in `jax_ema.read`, for another project's average.
+        exchanged: Likewise.
+        buffers: As in `Checkpoint.ema`, for another project's average.
 
     Returns:
         The average, in the form of `like`.
@@ -204,7 +218,14 @@ def load_ema(
     if like is None and edits != Edits():
         raise ValueError("fresh= and resized= keep values of `like`. Pass the new model as like=.")
     open_checkpoint = functools.partial(
-        read, path, step=step, at=at, unreplicate=unreplicate, decay=decay
+        read,
+        path,
+        step=step,
+        at=at,
+        unreplicate=unreplicate,
+        decay=decay,
+        layout=layout,
+        exchanged=exchanged,
     )
     like, join = paths.split_nnx(like)
-    return join(evaluating.load(open_checkpoint, like, name, online, edits))
+    return join(evaluating.load(open_checkpoint, like, name, online, edits, buffers))

@@ -4,11 +4,13 @@ Each has up to two kinds of stored average: its trained weights, whose profile i
 averages, whose profiles follow from their rules.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -17,6 +19,8 @@ from jax_ema._base.weights import sums
 from jax_ema._base.weights.weights import Weights
 from jax_ema._core.decay import Decay, whole
 from jax_ema._files.index import values
+from jax_ema._files.reading.checks import debiasing
+from jax_ema._files.reading.checks.batch_statistics import Buffers
 from jax_ema._files.reading.result import Average
 from jax_ema._files.reading.runs import series
 from jax_ema._files.reading.runs.series_steps import Series
@@ -43,14 +47,25 @@ def open_named(
     return series.share_warnings(run), sorted(counts.values())
 
 
-def make_run(run: Series, decay: Decays, is_checked: bool, counts: list[int] | None = None) -> Run:
+@dataclasses.dataclass(frozen=True)
+class Overrides:
+    """The arguments of `posthoc.read` that say what the checkpoints cannot."""
+
+    decay: Decays
+    is_checked: bool
+    debias: bool | None
+    buffers: Buffers
+
+
+def make_run(run: Series, given: Overrides, counts: list[int] | None = None) -> Run:
+    decay, is_checked = given.decay, given.is_checked
     rules, are_given = _name_rules(run, decay), counts is not None
     if counts is None:
         run = _keep_averaged(run, rules)
     averages = {name: [_get_average(ckpt, name) for ckpt in run.values()] for name in rules}
     counts = counts or _counting.find_counts(run, next(iter(averages.values()), []))
     paths = list(run)
-    copies = _take_copies(run, list(rules))
+    copies = _take_copies(run, rules, given)
     sums.require_one_model(
         {str(paths[n]): one for own in copies.values() for n, one in sorted(own.items())}
     )
@@ -62,7 +77,7 @@ def make_run(run: Series, decay: Decays, is_checked: bool, counts: list[int] | N
     profiles: dict[str, Callable[[int], Profile]] = {}
     for name, rule in rules.items():
         track = Track(name, paths, counts, averages[name], shares[name], is_checked, are_given)
-        profiles[name] = track.find_history(rule).profile
+        profiles[name] = track.find_history(rule, bool(given.debias)).profile
     profiles[TRAINED] = Profile.of_weights
 
     gap = max((move.gap for move in moves.values()), default=1)
@@ -144,9 +159,30 @@ def _get_average(ckpt: Checkpoint, name: str) -> Average:
     return average
 
 
-def _take_copies(run: Series, names: list[str]) -> dict[str, ByPosition]:
-    checkpoints = dict(enumerate(run.values()))
-    copies = {name: {n: ckpt.ema(name) for n, ckpt in checkpoints.items()} for name in names}
+def _take_average(ckpt: Checkpoint, name: str, rule: Decay | None, given: Overrides) -> Weights:
+    """`jax_ema.read` debiases the state of `optax.ema` by a decay, and leaves it as it is for 0."""
+    average = _get_average(ckpt, name)
+    if given.debias and not (debiasing.has_optax_form(average) and isinstance(rule, float)):
+        raise ArgumentError(
+            "debias=True is for the state of optax.ema, and needs decay= its decay as a number."
+        )
+    if given.debias is None and debiasing.is_in_doubt(average):
+        raise CheckpointError(
+            f"{ckpt.path}: its average has the form of optax.ema's state, so it may lack the "
+            "division by 1 - decay ** count. Pass debias=True (--debias) if optax.ema made it, or "
+            "debias=False (--no-debias) if it is debiased already."
+        )
+    return ckpt._take_average(name, given.buffers, cast(float, rule) if given.debias else 0)
+
+
+def _take_copies(
+    run: Series, rules: Mapping[str, Decay | None], given: Overrides
+) -> dict[str, ByPosition]:
+    checkpoints, names = dict(enumerate(run.values())), list(rules)
+    copies = {
+        name: {n: _take_average(ckpt, name, rule, given) for n, ckpt in checkpoints.items()}
+        for name, rule in rules.items()
+    }
     if not names:
         return {TRAINED: {n: ckpt.weights() for n, ckpt in checkpoints.items()}}
     name, trained = names[0], ByPosition()
@@ -169,12 +205,15 @@ def _follow(counts: list[int], copies: ByPosition) -> dict[tuple[int, int], Move
 def _require_no_jump(
     paths: list[Path], moves: Mapping[tuple[int, int], Move], shares: Mapping[int, Share]
 ) -> None:
-    """An average that carries on across a jump shows that only the learning rate jumped."""
-    jumps = map(list(moves).__getitem__, _motion.list_jumps(list(moves.values())))
+    """Refuses unrelated weights, unless an average carries on from the one to the other.
+
+    A long move is no sign: a warm restart of the learning rate makes one.
+    """
+    jumps = (ends for ends, move in moves.items() if move.is_unrelated)
     if open_jumps := [(a, b) for a, b in jumps if b not in shares or not shares[b].is_carried_on]:
         raise CheckpointError(
-            f"The weights jump between some checkpoints in {paths[0].parent}. Unless the learning "
-            f"rate jumped too, they are from another run: move those away. {OVERRULE}"
+            f"The weights jump to unrelated ones between some checkpoints in {paths[0].parent}. "
+            f"They may be from another run: if so, move those away. {OVERRULE}"
             + listing("jumps", (f"{paths[a].name} to {paths[b].name}" for a, b in open_jumps))
         )
 

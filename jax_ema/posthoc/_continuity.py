@@ -56,8 +56,8 @@ def require_one_run(stored: Sequence[StoredAverage], counts: Collection[int]) ->
     }
     if leaps:
         raise CheckpointError(
-            f"The averages leap between some snapshots, as no one run's can. Beside "
-            f"{chosen[-1].path} lie another run's: move those away. {_OVERRULE}"
+            f"The averages leap between some snapshots, further than one run's should. Beside "
+            f"{chosen[-1].path} may lie another run's: if so, move those away. {_OVERRULE}"
             + listing("from count", leaps)
         )
 

@@ -2,17 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from jax_ema._base.weights.weights import Weights
 from jax_ema._files.index import values
-from jax_ema._files.index.values import Likeness
 from jax_ema.posthoc._profiles import Pace
 
 _TELLING_SHARE = 0.6  # An average that closes more of its way could have any shorter memory.
-_JUMP = 4.0  # Of the squared distance, over that in the gaps before and after.
 _FEWEST_VALUES = 32
 _SLOWEST = 1e-8  # Of the highest pace. Steps that seem to stand still keep a little weight.
 
@@ -40,7 +38,7 @@ class Move:
         if not samples:
             return cls(gap, 0, 0, False)
         a, b = np.concatenate([s.a for s in samples]), np.concatenate([s.b for s in samples])
-        is_unrelated = likeness in (Likeness.UNRELATED, Likeness.ALIEN)
+        is_unrelated = likeness in values.STRANGERS
         return cls(gap, float(np.mean((b - a) ** 2)), float(np.mean(b**2)), is_unrelated)
 
 
@@ -91,24 +89,6 @@ def describe_decay(shares: Sequence[Share], gaps: Sequence[int]) -> str:
     rate = np.median(1 - (1 - np.minimum(middles, _TELLING_SHARE)) ** (1 / np.array(gaps)))
     decay = f"{1 - float(f'{rate:.2g}'):.10g}"
     return f"{decay} or less" if np.median(middles) > _TELLING_SHARE else f"about {decay}"
-
-
-def list_jumps(moves: Sequence[Move]) -> Iterator[int]:
-    """The moves that are far longer than their neighbours, or that lead to unrelated weights."""
-    for number, move in enumerate(moves):
-        before, after = moves[:number][-1:], moves[number + 1 : number + 3]
-        # A run begins with its longest strides, and a warm-up makes them grow for a while.
-        stands_out = (
-            number > (0 if after else 2)
-            and _is_longer(move, before[0])
-            and (not after or any(_is_longer(move, other) for other in after))
-        )
-        if stands_out or move.is_unrelated:
-            yield number
-
-
-def _is_longer(move: Move, other: Move) -> bool:
-    return 0 < _JUMP * other.distance * max(1, move.gap / other.gap) ** 2 < move.distance
 
 
 def find_pace(counts: Sequence[int], moves: Sequence[Move], first: Move | None) -> Pace:

@@ -11,6 +11,7 @@ from jax_ema._base.errors import CheckpointError, listing, warn
 from jax_ema._core.decay import Decay
 from jax_ema._files.formats.orbax import folders
 from jax_ema._files.formats.orbax import steps as orbax_steps
+from jax_ema._files.reading.checks.batch_statistics import Buffers
 from jax_ema._files.reading.runs import series
 from jax_ema._files.reading.views.checkpoint import Checkpoint
 from jax_ema._files.storage import addresses
@@ -36,6 +37,8 @@ def read(
     step: int | None = None,
     unreplicate: bool = True,
     exchanged: bool | None = None,
+    buffers: Buffers = None,
+    debias: bool | None = None,
     check_values: bool = True,
 ) -> Run:
     """Opens a folder of snapshots, or of a run's ordinary checkpoints.
@@ -60,7 +63,10 @@ def read(
         step: The step at which the run is to end; by default its latest.
         unreplicate: For checkpoints, as in `jax_ema.read`.
         exchanged: Likewise.
-        check_values: Whether to refuse weights that jump as if to another run's, and a rule for
+        buffers: For checkpoints, as in `Checkpoint.ema`.
+        debias: For an average in the form of `optax.ema`'s state: True if that made it, and False
+            if it is debiased already.
+        check_values: Whether to refuse weights that seem to be another run's, and a rule for
             checkpoints that a sample of the values contradicts.
 
     Returns:
@@ -75,10 +81,11 @@ def read(
     read_one = functools.partial(
         jax_ema.read, like=names, layout=layout, at=at, unreplicate=unreplicate, exchanged=exchanged
     )
+    given = _checkpoints.Overrides(decay, check_values, debias, buffers)
     if steps is not None:
         kept = {name: own for name, own in steps.items() if step is None or own <= step}
         run, counts = _checkpoints.open_named(path, kept, read_one)
-        return _checkpoints.make_run(run, decay, check_values, counts)
+        return _checkpoints.make_run(run, given, counts)
     path = orbax_steps.find_run(path)
     children = sorted(child.name for child in path.iterdir()) if path.is_dir() else []
     if _has_own_snapshots(path):
@@ -90,7 +97,7 @@ def read(
     if files := list(filter(None, map(_foreign.EDM2.fullmatch, children))):
         return _end_at(step, _foreign.open_edm2(path, files, batch_size), check_values)
     if not orbax_steps.is_checkpoint(path) and (run := series.open_series(path, read_one, step)):
-        return _checkpoints.make_run(run, decay, check_values)
+        return _checkpoints.make_run(run, given)
     raise CheckpointError(
         f"{path} holds no snapshots or checkpoints. Pass the folder that has all of a run's."
         + listing("it holds", children)

@@ -44,14 +44,18 @@ class Track:
     is_checked: bool
     are_counts_given: bool
 
-    def find_history(self, decay: Decay | None) -> History:
-        """The files' rule, unless they have none or only the given one fits the values."""
+    def find_history(self, decay: Decay | None, debias: bool) -> History:
+        """The files' rule, unless they have none or only the given one fits the values.
+
+        With `debias`, the averages started at zero, and have been divided to make up for that.
+        """
         given = None if decay is None else as_schedule(decay)
         saved = [average.claim.saved for average in self.averages if average.claim.saved]
         if len(saved) == len(self.averages):
             history = self._find_own_history(StoredRule(saved, self.counts), given)
         else:
             history = self._find_other_history(None if given is None else History(given))
+            history = History(history.schedule, history.every, debias=debias)
         self._require_known_unit(history)
         if self.is_checked:
             self._check_values(history)
@@ -172,7 +176,8 @@ class Track:
         if odd:
             raise CheckpointError(
                 f"The average {self.name!r} does not follow from the checkpoint before in all of "
-                f"{self.paths[0].parent}. It was reset, had another decay, or is another run's. "
+                f"{self.paths[0].parent}. It may be that it was reset, had another decay, or is "
+                "another run's. "
                 "Keep only the checkpoints after the break, or pass decay= a schedule for the "
                 f"whole run. {OVERRULE}"
                 + listing(

@@ -27,6 +27,11 @@ def sounds_like_parameter(name: str) -> bool:
     return bool(_PARAMETER.fullmatch(name.rpartition(".")[2]))
 
 
+def is_layer_weight(name: str) -> bool:
+    """Whether it has the name of a plain layer's weight, in PyTorch, Flax or Haiku."""
+    return name.rpartition(".")[2] in ("weight", "bias", "kernel", "embedding", "w")
+
+
 def is_known_buffer(name: str, shape: Shape) -> bool:
     """Whether a floating tensor cannot be a parameter. Of most, only their module can tell."""
     is_causal_mask = f".{name}".endswith(".attn.bias") and len(shape) == 4 and shape[:2] == (1, 1)

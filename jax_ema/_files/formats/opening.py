@@ -45,7 +45,10 @@ _OTHER_FILES = {
     rb"BZh[1-9]|\xfd7zXZ|\]\x00\x00|\x04\x22\x4d\x18|\x28\xb5\x2f\xfd|x[\x01\x5e\x9c\xda]|ZF0x": (
         "is compressed. Unpack it first or, if joblib wrote it, dump it again with compress=0"
     ),
-    rb"\x93NUMPY": "is one NumPy array, without a name. Save the weights with numpy.savez",
+    rb"\x93NUMPY": (
+        "holds NumPy arrays without names, as numpy.save and Equinox's tree_serialise_leaves write "
+        "them. Save the weights with numpy.savez, or the model with checkpoint.save"
+    ),
     rb"GGUF": "is a GGUF file, which holds quantised weights. Use the model's PyTorch checkpoint",
     rb"\x89HDF": f"is an HDF5 file, {_FROM_KERAS}",
 }

@@ -9,10 +9,9 @@ from jax_ema._base.errors import CheckpointError, listing, warn
 from jax_ema._base.weights import dtypes, folds, fragments, order, wrappers
 from jax_ema._base.weights.tensors import Opaque, Tensor, Tensors, Unreadable
 from jax_ema._files.index.index import Index
-from jax_ema._files.index.locations import PSEUDO_DOT, join, last, parent
+from jax_ema._files.index.locations import join, last, parent
 
 _FLAT_PARAMETERS = ("_flat_param", "flat_param_0")
-_FLAT_WEIGHTS_SOUGHT = 4  # The first may be a norm's.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -131,6 +130,12 @@ class Candidate:
     def has_weights(self) -> bool:
         return any(map(is_weight, self.entries.values()))
 
+    def has_layers(self) -> bool:
+        """Whether it has a layer's weight, as nearly every model has, however it is spelled."""
+        if any(map(order.is_layer_weight, self.entries)):
+            return True
+        return any("weight" in name and len(t.shape) > 1 for name, t in self.tensors.items())
+
     def require_whole(self) -> Tensors:
         """The tensors under their stored spelling. Raises if some weights cannot be read."""
         problems = self._list_unreadable()
@@ -141,10 +146,7 @@ class Candidate:
             )
         spelled = self._spell_tensors() if self.index.whole.spellings else self.tensors
         if not self.index.is_jax and not self.index.contents.metadata:
-            if PSEUDO_DOT in "".join(self.tensors):  # The search for shapes knows PyTorch's names.
-                fragments.require_none(spelled)
-            else:
-                fragments.require_none(self.tensors, self._find_whole_shapes())
+            fragments.require_none(self.bare, self._find_whole_shapes())
         others = self.entries.keys() - self.tensors.keys()
         if extra := sorted(name for name in others if "_extra_state" in name):
             warn(
@@ -161,14 +163,16 @@ class Candidate:
         ]
 
     def _find_whole_shapes(self) -> Tensors:
-        """For its first few flat weights, a matrix of the same name elsewhere in the checkpoint."""
-        whole, found = self.index.whole, {}
-        for name in fragments.list_flat_weights(self.tensors)[:_FLAT_WEIGHTS_SOUGHT]:
-            ending = "." + wrappers.skeleton(name)
-            for other in whole.by_leaf.get("weight", ()):
-                if len(whole.entries[other].shape) > 1 and other.endswith(ending):
-                    found[name] = whole.entries[other]
-        return found
+        """If its weights are all flat, a state dict that has them all, and a matrix among them."""
+        flat, whole = fragments.list_flat_weights(self.bare), self.index.whole
+        matrices = (
+            k for k in whole.by_leaf.get("weight", ()) if flat and len(whole.entries[k].shape) > 1
+        )
+        for location in dict.fromkeys(map(whole.find_container, matrices)):
+            other = Candidate(whole, location).bare
+            if other.keys() >= set(flat):
+                return other
+        return {}
 
     def _spell_tensors(self) -> Tensors:
         spelled = {}

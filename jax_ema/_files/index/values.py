@@ -33,11 +33,14 @@ class Likeness(enum.Enum):
     """How a supposed average compares with the trained weights."""
 
     NEAR = "much closer than two models that were initialised apart"
-    SCALED = "the same but for a factor, as an average that started at zero is"
+    SCALED = "the same but for a factor, as a young average of small initial weights is"
     RELATED = "far, but correlated, as a slow average early in its run is"
     UNRELATED = "of the same size, and no more alike than two initialisations"
     ALIEN = "unrelated and of another size, as gradients are"
     UNKNOWN = "there is nothing to compare, or too little"
+
+
+STRANGERS = (Likeness.UNRELATED, Likeness.ALIEN)
 
 
 class Sample(NamedTuple):
@@ -81,6 +84,18 @@ def samples_agree(a: Copy, b: Copy) -> bool:
     """Whether some values were compared, and none differed."""
     equal = (np.array_equal(sample.a, sample.b) for sample in _list_samples(a, b, 64))
     return next(equal, False) and all(equal)
+
+
+def has_varied_values(a: Copy, b: Copy) -> bool:
+    """Whether a tensor that both have is no constant in `b`."""
+    return any(np.ptp(sample.b) for sample in _list_samples(a, b, 64))
+
+
+def share_a_layer(a: Copy, b: Copy) -> bool:
+    """Whether a layer's matrix is near in the two, as it never is by chance."""
+    layers = {name: t for name, t in a.items() if len(t.shape) > 1 and order.is_layer_weight(name)}
+    samples = (s for s in _list_samples(layers, b, GLANCE) if len(s.a) >= _TELLING_VALUES)
+    return any(s.b.std() and _relative_distance(s) < _NEAR_FLOOR for s in samples)
 
 
 def are_near(a: Copy, b: Copy) -> bool:

@@ -15,7 +15,7 @@ PartRole = Literal["ema", "online", "weights", "optimizer", "other"]
 
 
 class Ground(enum.Enum):
-    """What a claim rests on, strongest first. docs/reading.md has the same list."""
+    """What a claim rests on, strongest first. docs/layouts.md has the same list."""
 
     CALLER = "The caller's `layout=`"
     METADATA = "The metadata that `write` leaves"
@@ -100,7 +100,8 @@ class Claim:
         name: What that layout calls the average, if it has names for several.
         reason: The evidence in one sentence, if it is no layout's.
         search: Whether to look for the trained weights near `key`, and whether they must be there.
-        may_be_exchanged: Scripts that store it so may swap the two copies for a save.
+        field: The key under which each weight's entry keeps it, if it is stored so.
+        is_named_pair: The key of its trained weights says so too, as `model` beside `model_avg`.
         asides: The other tensors that belong to it.
         warnings: What to tell whoever takes the average.
         refusal: Why the file cannot be read, unless something else settles it.
@@ -117,7 +118,8 @@ class Claim:
     name: str | None = None
     reason: str | None = None
     search: Literal["no", "optional", "required"] = "no"
-    may_be_exchanged: bool = False
+    field: str | None = None
+    is_named_pair: bool = False
     asides: tuple[Aside, ...] = ()
     warnings: tuple[str, ...] = ()
     refusal: str | None = None

@@ -59,6 +59,12 @@ def keep_model_scalars(claim: Claim) -> Claim:
     return dataclasses.replace(claim, copies=copies, bookkeeping=Bookkeeping(count, settings))
 
 
+def is_list(candidate: Candidate) -> bool:
+    """Whether it is tensors under their positions, without names."""
+    index, location = candidate.index, candidate.location
+    return _find_naming(index, location, index.children(location)) == "position"
+
+
 def _descend(index: Index, key: str, location: str, outer: Bookkeeping) -> Iterator[Claim]:
     bookkeeping = _read_bookkeeping(index, location, outer)
     own = _list_own_keys(index, location)

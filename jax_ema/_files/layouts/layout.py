@@ -28,7 +28,7 @@ class Layout:
 
     Checks:
         is_unset_at_zero: With a count of 0, the average holds whatever it was made with.
-        overwrites_trained: When training ends, the average is copied over the trained weights.
+        overwrites_trained: A save may have the average in place of the trained weights too.
         may_be_plain_mean: It also serves for SWA, so an average called "ema" comes before it.
         is_ours: This package kept the average, so its values need no check and its names stand.
 

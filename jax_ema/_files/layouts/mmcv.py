@@ -27,7 +27,7 @@ def find(index: Index) -> list[Claim]:
     is_exchanged = _was_saved_after_exchange(str(index.value("meta.config")), index.path.name)
     buffers = Candidate.of_names(index, "state_dict", names)
     copies = Copies(buffers, naming="dot-free", is_exchanged=is_exchanged)
-    return [Claim(copies, "state_dict", search="required", may_be_exchanged=True)]
+    return [Claim(copies, "state_dict", search="required")]
 
 
 def _was_saved_after_exchange(config: str, file_name: str) -> bool:

@@ -45,7 +45,7 @@ LAYOUTS = {
     ),
     "mmcv": Layout(mmcv.find),
     "composer": Layout(torch_finders.composer),
-    "nemo": Layout(torch_finders.nemo),
+    "nemo": Layout(torch_finders.nemo, overwrites_trained=True),
     "diffusers-folder": Layout(torch_finders.diffusers_folder, preset="diffusers"),
     "openpi": Layout(jax_finders.openpi, ("jax",)),
     # These hold the state of an EMA class, at any location.
@@ -116,7 +116,7 @@ LAYOUTS = {
     "guided-diffusion": Layout(torch_finders.guided_diffusion),
     "accelerate": Layout(torch_finders.accelerate),
     # These keep the average in the optimizer.
-    "keras": Layout(jax_finders.keras, ("jax",), counts="steps"),
+    "keras": Layout(jax_finders.keras, ("jax",), overwrites_trained=True, counts="steps"),
     "schedule-free": Layout(schedule_free.find, ("pytorch", "jax"), counts="steps"),
     # These are general: they name what words and values have found.
     "dit": Layout(fixed("ema", "model"), describes=_is_dit, build=builders.dit, sole_key="model"),

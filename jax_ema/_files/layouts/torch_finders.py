@@ -14,6 +14,7 @@ from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import join, last, parent
 from jax_ema._files.layouts import holders
 from jax_ema._files.layouts.claims import Aside, Bookkeeping, Claim, Copies, Finding, Ground, Sole
+from jax_ema._files.optimizers import optimizer_states
 from jax_ema._files.saved_run import run_step
 
 ClaimFinder = Callable[[Index], list[Claim]]
@@ -283,7 +284,7 @@ def nemo(index: Index) -> list[Claim]:
         return [_pair_nemo_files(index, main)]
     twin = siblings.open_sibling(index, stem + _NEMO_MARK + suffix, must_open=False)
     if twin is None:
-        return [_read_renamed_nemo_file(index)] if _has_nemo_wrapper(index) else []
+        return [_read_nemo_wrapper(index)] if _has_nemo_wrapper(index) else []
     is_apart = twin.whole is not index.whole  # In a folder, the twin speaks for itself.
     return [_pair_nemo_files(twin, index)] if is_apart and _may_be_nemo_twin(twin) else []
 
@@ -335,12 +336,15 @@ def _pair_nemo_files(twin: Index, main: Index | None) -> Claim:
     return dataclasses.replace(claim, ground=Ground.LAYOUT_FILE_NAME, warnings=warnings)
 
 
-def _read_renamed_nemo_file(index: Index) -> Claim:
-    """Its optimizer lists one copy and `state_dict` has the other, in either order."""
-    key = join(_NEMO_STATE, "ema")
-    copies = Copies(Candidate(index, key), Candidate(index, "state_dict"), "position")
-    refusal = f"NeMo tells its two files apart only by a name that ends in {_NEMO_MARK}"
-    return Claim(copies, key, _read_nemo_bookkeeping(index), may_be_exchanged=True, refusal=refusal)
+def _read_nemo_wrapper(index: Index) -> Claim:
+    """Its optimizer lists the average, group by group. A renamed `-EMA` file has that twice."""
+    key, inner = join(_NEMO_STATE, "ema"), join(_NEMO_STATE, "opt")
+    found = (one for one in optimizer_states.read_all(index) if one.location == inner)
+    sizes = tuple(len(group.positions) for one in found for group in one.groups)
+    copies = Copies(
+        Candidate(index, key), Candidate(index, "state_dict"), "position", group_sizes=sizes
+    )
+    return Claim(copies, key, _read_nemo_bookkeeping(index))
 
 
 def fairseq(index: Index) -> list[Claim]:

@@ -20,18 +20,17 @@ from jax_ema._files.index import values
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import is_within, with_dots
 from jax_ema._files.index.values import Copy
-from jax_ema._files.optimizers import optimizer_states
+from jax_ema._files.optimizers import momenta, optimizer_states
+from jax_ema._files.optimizers.momenta import Momentum, Motion
 from jax_ema._files.optimizers.optimizer_states import Optimizer
 
-_FIRST_MOMENTS = ("exp_avg", "momentum_buffer", "mu", "trace", "grad_ema", "momentum")
-_SECOND_MOMENTS = ("exp_avg_sq", "nu", "grad_sq_ema")
+_CLEAR_COSINE = 0.15
 # Elements of each tensor, and the least cosine that counts: first a glance, then a close look.
-_LOOKS = ((values.GLANCE, 0.15), (2**13, 0.02))
+_LOOKS = ((values.GLANCE, _CLEAR_COSINE), (2**13, 0.02))
 _AGREEING = 0.6  # The share of the tensors that must point the same way.
 _PLAIN_COSINE = 0.5  # No fall of the rate has turned a cosine this far the wrong way.
 _RECENT_STEPS = 40  # Nor has one misled about a gap that so few steps at the present rate cover.
 _STRAIGHTEST_PATH = 1 / 3  # At a level rate, the gap was at most this share of all the run's steps.
-_FALLEN = 0.5  # The share of its initial value below which a rate counts as fallen.
 
 
 class Strength(enum.IntEnum):
@@ -39,7 +38,7 @@ class Strength(enum.IntEnum):
 
     FAINT = 1  # The rate no longer moves the weights. It only tells unnamed copies apart.
     PLAUSIBLE = 2  # The present rate may have opened the gap. It is worth a warning.
-    FIRM = 3  # It may overrule a name.
+    FIRM = 3  # It may overrule a weak word.
 
 
 class Lead(NamedTuple):
@@ -55,22 +54,15 @@ class Lead(NamedTuple):
         return self.sign < 0 and self.strength >= least
 
 
-class _MomentSlot(NamedTuple):
-    """One parameter's moments, and its learning rate if that is stored."""
-
-    first: Tensor
-    second: Tensor | None
-    rate: float | None
-
-
 def measure_lead(index: Index, a: Copy, b: Copy, holding: str = "") -> Lead:
     """Whether `a` is ahead of `b`, by the optimizers that have state for most of `a`.
 
     With `holding`, only the optimizer in which that location lies is asked.
     """
-    fits = [(o, _match_slots(o, a)) for o in _list_optimizers(index, holding)]
+    motions = (momenta.read(index.whole, o) for o in _list_optimizers(index, holding))
+    fits = [(motion, _match_slots(motion.momenta, a)) for motion in motions]
     most = max((len(slots) for _, slots in fits), default=0)
-    leads = {_measure(o, slots, a, b) for o, slots in fits if slots and len(slots) == most}
+    leads = {_measure(m, slots, a, b) for m, slots in fits if slots and len(slots) == most}
     signs = {lead.sign for lead in leads} - {0}
     return max(lead for lead in leads if lead.sign) if len(signs) == 1 else Lead()
 
@@ -80,7 +72,7 @@ def _list_optimizers(index: Index, holding: str) -> list[Optimizer]:
     return [o for o in optimizers if is_within(holding, o.location)] if holding else optimizers
 
 
-def _measure(optimizer: Optimizer, slots: dict[str, _MomentSlot], a: Copy, b: Copy) -> Lead:
+def _measure(motion: Motion, slots: dict[str, Momentum], a: Copy, b: Copy) -> Lead:
     stepped = {name: tensor for name, tensor in a.items() if name in slots}
     if not values.are_near(stepped, b):
         return Lead()
@@ -91,13 +83,13 @@ def _measure(optimizer: Optimizer, slots: dict[str, _MomentSlot], a: Copy, b: Co
         cosine = _find_common_cosine(gaps, steps, least)
         if cosine:
             distance = _measure_in_steps(gaps, steps, [slots[s.name].rate for s in samples])
-            return Lead(1 if cosine > 0 else -1, _judge_strength(optimizer, abs(cosine), distance))
+            return Lead(1 if cosine > 0 else -1, _judge_strength(motion, abs(cosine), distance))
     return Lead()
 
 
-def _sample_step(slot: _MomentSlot, count: int) -> np.ndarray:
+def _sample_step(slot: Momentum, count: int) -> np.ndarray:
     """The last step, at a rate of 1."""
-    step = -values.take_finite(slot.first, count)
+    step = slot.sign * values.take_finite(slot.first, count)
     if slot.second is None:
         return step
     return step / (np.sqrt(np.abs(values.take_finite(slot.second, count))) + 1e-12)
@@ -126,60 +118,27 @@ def _measure_in_steps(
     return float(gap / step) if step else math.inf
 
 
-def _judge_strength(optimizer: Optimizer, cosine: float, distance: float | None) -> Strength:
-    if cosine > _PLAIN_COSINE:
+def _judge_strength(motion: Motion, cosine: float, distance: float | None) -> Strength:
+    if motion.may_have_restarted and cosine < _CLEAR_COSINE:
+        return Strength.FAINT
+    if cosine > _PLAIN_COSINE or (distance is not None and distance < _RECENT_STEPS):
         return Strength.FIRM
-    if distance is None:
-        return Strength.FAINT if optimizer.has_schedule else Strength.PLAUSIBLE
-    if distance < _RECENT_STEPS:
-        return Strength.FIRM
-    reach = _STRAIGHTEST_PATH * max(optimizer.steps, default=0)
-    return Strength.PLAUSIBLE if distance < reach and not _has_fallen(optimizer) else Strength.FAINT
+    is_in_reach = distance is None or distance < _STRAIGHTEST_PATH * motion.steps
+    return Strength.PLAUSIBLE if is_in_reach and not motion.may_have_fallen else Strength.FAINT
 
 
-def _has_fallen(optimizer: Optimizer) -> bool:
-    for group in optimizer.groups:
-        now, first = group.settings.get("lr"), group.settings.get("initial_lr")
-        if (
-            isinstance(now, int | float)
-            and isinstance(first, int | float)
-            and now < _FALLEN * first
-        ):
-            return True
-    return False
-
-
-def _match_slots(optimizer: Optimizer, weights: Copy) -> dict[str, _MomentSlot]:
+def _match_slots(slots: list[Momentum], weights: Copy) -> dict[str, Momentum]:
     """A wrong pairing gives noise, and so no verdict. It does not give the opposite one."""
-    slots = _list_slots(optimizer)
-    names = dict(enumerate(optimizer.names or ()))
-    named = {names[position]: slot for position, slot in slots.items() if names.get(position)}
-    found = _match_by_name(named, weights) or _match_by_shape(slots.values(), weights)
+    named = {slot.name: slot for slot in slots if slot.name}
+    found = _match_by_name(named, weights) or _match_by_shape(slots, weights)
     return {name: slot for name, slot in found.items() if _fits(slot, weights[name])}
 
 
-def _fits(slot: _MomentSlot, weight: Tensor) -> bool:
+def _fits(slot: Momentum, weight: Tensor) -> bool:
     return slot.first.shape == (slot.second or slot.first).shape == weight.shape
 
 
-def _list_slots(optimizer: Optimizer) -> dict[int, _MomentSlot]:
-    """By position, for the parameters that have momentum."""
-
-    def pick(position: int, fields: tuple[str, ...]) -> Tensor | None:
-        stored = optimizer.slots[position]
-        return next((stored[field] for field in fields if field in stored), None)
-
-    found = {}
-    for group in optimizer.groups:
-        stored = group.settings.get("lr", group.settings.get("learning_rate"))
-        rate = stored if isinstance(stored, int | float) else None
-        for position in group.positions:
-            if first := pick(position, _FIRST_MOMENTS):
-                found[position] = _MomentSlot(first, pick(position, _SECOND_MOMENTS), rate)
-    return found
-
-
-def _match_by_name(slots: dict[str, _MomentSlot], weights: Copy) -> dict[str, _MomentSlot]:
+def _match_by_name(slots: dict[str, Momentum], weights: Copy) -> dict[str, Momentum]:
     """Either side may have a prefix of one or two segments that the other lacks."""
     if not slots:
         return {}
@@ -197,7 +156,7 @@ def _drop_segments(names: Iterable[str], count: int) -> dict[str, str]:
     return {segments[count]: name for segments, name in split if len(segments) > count}
 
 
-def _match_by_shape(slots: Iterable[_MomentSlot], weights: Copy) -> dict[str, _MomentSlot]:
+def _match_by_shape(slots: Iterable[Momentum], weights: Copy) -> dict[str, Momentum]:
     """However a script groups its parameters, those of one shape mostly keep their order."""
     names = order.possible_parameters(weights)
     if not order.judge(weights):
@@ -207,7 +166,7 @@ def _match_by_shape(slots: Iterable[_MomentSlot], weights: Copy) -> dict[str, _M
         ours[weights[name].shape].append(name)
     for slot in slots:
         theirs[slot.first.shape].append(slot)
-    found: dict[str, _MomentSlot] = {}
+    found: dict[str, Momentum] = {}
     for shape, group in theirs.items():
         chosen = ours[shape]
         if len(chosen) != len(group):

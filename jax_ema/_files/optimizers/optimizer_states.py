@@ -13,6 +13,7 @@ from jax_ema._base.state_fields import AVERAGES
 from jax_ema._base.weights.tensors import Shape, Tensor, Tensors
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import is_within, join, keep_outermost, last, parent, parse
+from jax_ema._files.optimizers import slot_words
 
 _CHAIN_KEYS = ("opt", "optimizer", "optimizer_state")
 _HOLDERS = (
@@ -124,7 +125,7 @@ def locate(index: Index) -> list[str]:
         found = index.holders("param_groups")
         if index.contents.framework != "pytorch":
             found += [_find_chain(at) for at in _list_suspects(index) if _is_optax(index, at)]
-        _LOCATED[index] = keep_outermost(found)
+        _LOCATED[index] = keep_outermost([*found, *slot_words.locate(index, found)])
     return list(_LOCATED[index])
 
 
@@ -185,6 +186,12 @@ def read_all(index: Index) -> list[Optimizer]:
 
 def read(index: Index, location: str) -> Optimizer:
     stored_groups = _read_groups(index, join(location, "param_groups"))
+    if not stored_groups and slot_words.are_in(index, location):
+        raise CheckpointError(
+            f"{index.path}: the optimizer at {index.show(location)} has its moments without the "
+            "groups and settings of a state dict, so it cannot be carried over. To resume with a "
+            "new one, pass optimizer=False."
+        )
     if not stored_groups:
         return _read_optax(index, location)
     state, steps = _read_state(index, join(location, "state"))
@@ -341,7 +348,8 @@ def choose(
         found = [read(index, at) for at in dict.fromkeys(given) if at in present]
         is_settled = len(found) == len(given)
     else:
-        found = _keep_fitting([read(index, at) for at in present], weights)
+        whole = [at for at in present if index.has(at, "param_groups")]
+        found = _keep_fitting([read(index, at) for at in whole or present], weights)
         is_settled = len(found) == 1 or (len(found) == 2 and includes_muon(found))
     if not is_settled:
         raise CheckpointError(

@@ -40,7 +40,7 @@ def read(
         step: The step to take from a folder of Orbax steps; by default the latest finished one.
         unreplicate: Whether to drop the device axis that `pmap` left on every leaf, if it did.
         decay: The average's decay, if the file does not store it. It is asked for where the average
-            started at zero and lacks its debiasing, as `optax.ema`'s state does.
+            has the form of `optax.ema`'s state, which lacks its debiasing. 0 gives stored values.
         exchanged: Whether the script swapped the two copies for the save, which puts the average
             under the model's names. It is asked for where the values contradict the names.
 

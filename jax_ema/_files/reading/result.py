@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, Literal
 
 from jax_ema._base.errors import CheckpointError
 from jax_ema._files.index.candidates import Candidate
@@ -14,6 +14,8 @@ from jax_ema._files.reading.naming.model_names import Names
 from jax_ema._files.reading.naming.name_recovery import NamedCopies
 from jax_ema._files.reading.pairing.measurements import Measurement
 from jax_ema._files.reading.proposals import metadata
+
+Inside = Literal["pair", "model"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Average:
         claim: Where its copies are, and what is stored about it.
         measured: What their values say.
         is_sure: If not, it may be a snapshot or something else, and `weights()` passes it over.
+        inside: For a probable one that lies in its twin's state dict: "pair" if a word marks it and
+            the two are all of that, and "model" if it may just as well be one of a model's layers.
         name: What it is called among the checkpoint's other averages.
         aliases: The names of the claims that were merged into it, and what each of them gives.
         idle: Why it is no average after all, if it never acted or covers no weight.
@@ -42,6 +46,7 @@ class Average:
     claim: Claim
     measured: Measurement
     is_sure: bool = True
+    inside: Inside | None = None
     name: str = ""
     aliases: "dict[str, Average | None]" = dataclasses.field(default_factory=dict)
     idle: str | None = None
@@ -130,6 +135,12 @@ class Decision:
         raise CheckpointError(
             f"{self.index.path} has {cause}. {remedy if self.averages else 'Omit name='}."
         )
+
+    def without_layers(self) -> "Decision":
+        """The decision, less the probable averages that may just as well be a model's layers."""
+        if self.usual is None or any(one.inside != "model" for one in self.averages.values()):
+            return self
+        return dataclasses.replace(self, averages={}, default=None)
 
     def has_trained(self, name: str | None) -> bool:
         """Whether the checkpoint is known to hold the trained weights."""

@@ -184,7 +184,7 @@ def _keep_alike(sampled: _Sampled, networks: list[Candidate]) -> list[Candidate]
     ours = _glance(sampled.average)
     found = [values.judge_likeness(ours, _glance(n), sampled.list_differing(n)) for n in networks]
     has_relative = Likeness.NEAR in found or Likeness.RELATED in found
-    unrelated = (Likeness.UNRELATED, Likeness.ALIEN) if has_relative else ()
+    unrelated = values.STRANGERS if has_relative else ()
     return [one for one, likeness in zip(networks, found, strict=True) if likeness not in unrelated]
 
 
@@ -226,10 +226,6 @@ def _measure_gaps(sampled: _Sampled, networks: list[Candidate]) -> list[np.ndarr
     gaps = [{sample.name: sample.b - sample.a for sample in own} for own in samples]
     zeros = {name: np.zeros_like(gap) for own in gaps for name, gap in own.items()}
     return [np.concatenate([np.zeros(1), *(zeros | own).values()]) for own in gaps]
-
-
-def list_nearest(average: Candidate, networks: list[Candidate]) -> list[Candidate]:
-    return _keep_nearest(_Sampled(average), networks)
 
 
 def _keep_nearest(sampled: _Sampled, networks: list[Candidate]) -> list[Candidate]:

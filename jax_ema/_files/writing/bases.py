@@ -111,7 +111,7 @@ def join_components(components: Mapping[str, Weights]) -> Tensors:
 
 def add_component(weights: Weights, components: Mapping[str, Weights]) -> Weights:
     """Two text encoders have the same names, so the source's own word for the model decides."""
-    title = keywords.without_ema(weights._origin.title)
+    title = keywords.name_partner(weights._origin.title)
     if title not in components or all(name.partition(".")[0] in components for name in weights):
         return weights
     return dataclasses.replace(

@@ -5,6 +5,7 @@ from typing import Any
 
 from jax_ema._base.errors import CheckpointError
 from jax_ema._files.layouts.claims import Ground
+from jax_ema._files.reading.checks.batch_statistics import Buffers
 from jax_ema._files.reading.result import Average
 from jax_ema._files.reading.views.checkpoint import Checkpoint
 from jax_ema._files.saved_run import networks
@@ -21,6 +22,7 @@ def load(
     name: str | None,
     online: str | None,
     edits: Edits,
+    buffers: Buffers,
 ) -> Any:
     """`read` has the caller's path and arguments. `like` has no NNX objects, only their states."""
     ckpt = read()
@@ -33,7 +35,7 @@ def load(
         return _load_ours(ckpt, average, like, online, edits)
     if average is not None and online is not None:
         ckpt, name = read(layout={"ema": str(average.copies.average), "online": online}), None
-    weights = ckpt.ema(name)
+    weights = ckpt.ema(name, buffers=buffers)
     if weights.framework == "pytorch":
         raise CheckpointError(
             "These weights have PyTorch's names and axes. "

@@ -27,9 +27,7 @@ def find_other_average(path: Address, step: int | None) -> str | None:
     return next((str(average.copies.average) for average in others), None)
 
 
-def describe(path: Address, at: str | None, count: int | None, decay: float | None) -> Adoption:
-    layout = None if at is None else {"ema": at}
-    ckpt = read(path, layout=layout, unreplicate=False, decay=decay)
+def describe(ckpt: Checkpoint, count: int | None) -> Adoption:
     decision = ckpt._decision
     if not decision.averages:
         raise CheckpointError(
@@ -50,6 +48,11 @@ def describe(path: Address, at: str | None, count: int | None, decay: float | No
     if average.copies.derive:
         raise CheckpointError(
             f"The average in {ckpt.path} is its optimizer's, which goes on keeping it. Use restore."
+        )
+    if average.copies.is_exchanged:
+        raise CheckpointError(
+            f"adopt would take the average in {ckpt.path} for its trained weights, since the two "
+            "were exchanged. Restore the run as it is, exchange them, and save it for adopt."
         )
     holder = join(average.copies.average.index.base, average.claim.key)
     return Adoption(holder, _settle_count(ckpt, count), functools.partial(_load, ckpt))

@@ -78,6 +78,7 @@ class TorchRun:
         rules: Iterable[Rule],
         is_export: bool,
     ) -> "TorchRun":
+        ckpt = ckpt if name else ckpt._without_layers()
         stored = ckpt.online(name) if ckpt._decision.get_average(name) else ckpt.weights(name)
         stored, model = _with_masters(ckpt, stored), models.survey(like)
         rules, own = list(rules), ckpt._decision.get_model(name)

@@ -225,10 +225,10 @@ def test_an_average_that_a_restart_reset_is_noticed():
     check(posthoc.read("run", decay=lambda t: (t != 650) * 0.999), bound=0.1)
 
 
-@pytest.mark.parametrize("decay", [0.999, None])
+@pytest.mark.parametrize(("decay", "start"), [(0.999, 0), (0.999, 1), (None, 1)])
 @pytest.mark.parametrize("steps", [[600], STEPS[6:], STEPS[-1:]], ids=str)
-@pytest.mark.parametrize("start", [0, 1], ids=["same start", "another start"])
 def test_checkpoints_of_another_run_are_noticed(decay, steps, start):
+    """Without an average, a run from the same start cannot be told from a warm restart."""
     save(decay=decay)
     save(decay=decay, steps=steps, history=walk(1, start))
     with pytest.raises(CheckpointError, match="another run") as caught:

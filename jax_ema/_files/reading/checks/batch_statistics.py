@@ -69,7 +69,8 @@ def _require_updated(average: Average, tensors: Tensors, layers: list[str]) -> N
     scales = (tensors.get(join(parent(k), leaf)) for k in layers for leaf in ("weight", "scale"))
     if any(scale and scale.load().std() for scale in scales):
         raise CheckpointError(
-            "its average's batch statistics were never updated, and it has no trained weights to "
-            'take them from. Pass buffers="stored" (--buffers stored), and estimate them again on '
-            f"training data.{listing('layers', map(parent, layers))}"
+            "its average's batch statistics are still 0 and 1, so they may be ones that were never "
+            'updated, and it has no trained weights to take them from. Pass buffers="stored" '
+            "(--buffers stored), and estimate them again on training data."
+            f"{listing('layers', map(parent, layers))}"
         )

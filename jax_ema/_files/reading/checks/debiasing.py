@@ -6,9 +6,7 @@ from jax_ema._base.errors import CheckpointError
 from jax_ema._base.weights import dtypes
 from jax_ema._base.weights.tensors import Tensor, Tensors, apply
 from jax_ema._files.index.locations import last, parent
-from jax_ema._files.index.values import Likeness
 from jax_ema._files.layouts.claims import Ground
-from jax_ema._files.optimizers import optimizer_states
 from jax_ema._files.reading.result import Average
 from jax_ema._files.saved_run import run_step
 
@@ -16,7 +14,10 @@ _FULL = 1e-3  # An average whose size is this close to its weights' lacks no mor
 _LONG_RUN = 100_000  # By then, the start has faded to 5e-5 at any decay up to 0.9999.
 _LONG_RUN_SIZE = 0.99  # A slower one is still smaller than its weights.
 _FITS = 0.25  # Relative. The weights' own size drifts, so the values give the factor only roughly.
-_PASS_DECAY = "Pass decay= (--stored-decay), the run's decay, or 0 for the stored values."
+_PASS_DECAY = (
+    "Pass decay= (--stored-decay): the run's decay if optax.ema made it, or 0 if it is debiased "
+    "already, as axlearn's usually is."
+)
 
 
 def correct(average: Average, decay: float | None) -> Tensors:
@@ -29,22 +30,29 @@ def correct(average: Average, decay: float | None) -> Tensors:
     return {name: divided.get(tensor, tensor) for name, tensor in tensors.items()}
 
 
+def is_in_doubt(average: Average) -> bool:
+    """Whether it may lack a share that matters."""
+    if not has_optax_form(average):
+        return False
+    return not _has_forgotten_start(_find_count(average), _measure_size(average))
+
+
 def find_factor(average: Average, decay: float | None) -> float:
     """The share of the average's size that is there."""
-    if decay == 0 or not _started_at_zero(average):
+    if decay == 0 or not has_optax_form(average):
         return 1.0
     count, size = _find_count(average), _measure_size(average)
     if decay is None:
         if _has_forgotten_start(count, size):
             return 1.0
         raise CheckpointError(
-            f"its average at {average.copies.average} starts at zero, and is stored before the "
-            f"division by 1 - decay ** count. {_PASS_DECAY}"
+            f"its average at {average.copies.average} has the form of optax.ema's state, so it may "
+            f"lack the division by 1 - decay ** count. {_PASS_DECAY}"
         )
     factor = 1 - decay**count if count else 0.0
     if not factor:
         raise CheckpointError(
-            "its average starts at zero, and no count says how far it has come. Pass decay=0 "
+            "its average may start at zero, and no count says how far it has come. Pass decay=0 "
             "(--stored-decay) for the values as they are stored."
         )
     if size is not None and abs(size / factor - 1) > _FITS:
@@ -55,22 +63,14 @@ def find_factor(average: Average, decay: float | None) -> float:
     return factor
 
 
-def _started_at_zero(average: Average) -> bool:
+def has_optax_form(average: Average) -> bool:
+    """Only this form is suspected. By its values alone, a young average of a new head would be."""
     stored = average.copies.average
     whole, location = stored.index.whole, stored.full_location
     if average.claim.ground is Ground.OPTAX_EMA:
         return True
-    if (
-        whole.is_jax
-        and last(location) == "ema"
-        and whole.groups[parent(location)].keys() == {"count", "ema"}
-    ):
-        return True
-    if average.claim.ground is not Ground.EMA_WORD:
-        return False
-    # Only an optimizer shows that a run made both copies.
-    is_scaled = optimizer_states.locate(whole) and average.checked.likeness is Likeness.SCALED
-    return bool(is_scaled) and (_measure_size(average) or 1) < 1
+    is_field = whole.is_jax and last(location) == "ema"
+    return is_field and whole.groups[parent(location)].keys() == {"count", "ema"}
 
 
 def _find_count(average: Average) -> int | None:

@@ -1,4 +1,4 @@
-"""Part of the decision: whether what is stored as an average has never acted, and so is none."""
+"""Whether what is stored as an average has never acted, and so is none."""
 
 import contextlib
 
@@ -9,6 +9,8 @@ from jax_ema._base.weights import order
 from jax_ema._files.index import values
 from jax_ema._files.layouts.claims import Ground
 from jax_ema._files.optimizers import optimizer_states
+from jax_ema._files.reading.checks import advice
+from jax_ema._files.reading.proposals import usual_weights
 from jax_ema._files.reading.result import Average
 from jax_ema._files.saved_run import run_step
 
@@ -23,15 +25,14 @@ def explain(average: Average) -> str | None:
     cause, details = None, ""
     with contextlib.suppress(CheckpointError):  # Whoever takes a damaged copy is told.
         if _covers_no_weight(average):
-            return "its average covers no weight. weights() gives the trained ones."
+            return _explain_lack_of_weights(average)
         if average.claim.bookkeeping.count == 0 and _should_have_acted(average):
-            cause = "its count is 0"
+            cause = "was never updated: its count is 0"
         elif (left := list_left_behind(average)) and not _may_have_moved(average, left):
-            cause, details = "it has initial values", listing("still all 0 or all 1", left)
-    return cause and (
-        f"its average was never updated: {cause}. To take it all the same, pass "
-        f"layout={{'ema': {str(average.copies.average)!r}}} (--ema-at).{details}"
-    )
+            cause = "may be one that was never updated: it has initial values"
+            details = listing("still all 0 or all 1", left)
+    layout = advice.write_layout(ema=average.copies.average)
+    return cause and f"its average {cause}. To take it all the same, pass {layout}.{details}"
 
 
 def _covers_no_weight(average: Average) -> bool:
@@ -40,7 +41,19 @@ def _covers_no_weight(average: Average) -> bool:
         return all(value is None for value in stored.entries.values())
     if trained is None or average.copies.is_exchanged or len(stored.tensors) < len(stored.entries):
         return False
-    return not order.has_parameters(stored.tensors) and order.has_parameters(trained.tensors)
+    if not order.has_parameters(stored.tensors):
+        return order.has_parameters(trained.tensors)
+    # A buffer such as a version number is averaged too, and never changes.
+    is_few = average.copies.naming == "model" and usual_weights.is_few_numbers(stored, trained)
+    return is_few and not average.checked.differing
+
+
+def _explain_lack_of_weights(average: Average) -> str:
+    cause = "its average covers no weight. weights() gives the trained ones."
+    if not order.has_parameters(average.copies.average.tensors):
+        return cause
+    layout = advice.write_layout(ema=average.copies.average, online=average.copies.trained)
+    return f"{cause} Its few numbers may be constants. If they are weights, pass {layout}."
 
 
 def list_left_behind(average: Average) -> list[str]:

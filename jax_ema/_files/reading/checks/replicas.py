@@ -13,9 +13,9 @@ from jax_ema._base.weights.tensors import Tensor, Tensors
 from jax_ema._files.formats.contents import Contents
 from jax_ema._files.index import values
 from jax_ema._files.index.index import Index
-from jax_ema._files.index.locations import last
+from jax_ema._files.index.locations import last, parent
 
-_LOOKS, _LOOK_BYTES = 8, 2**22  # How many leaves are sampled, and how large one may be.
+_LOOKS, _LOOK_BYTES = 16, 2**22  # How many leaves are sampled, and how large one may be.
 _CONSIDERED = 1024
 # Each device may keep batch statistics of its own.
 _PER_DEVICE = {"mean", "var", "average", "hidden"}
@@ -43,7 +43,15 @@ def drop_axis(index: Index) -> Index:
 def _find_device_count(index: Index) -> int | None:
     tensors = _list_shaped(index)
     length = _find_common_length(tensors)
-    return length if length is not None and _are_replicas(tensors, length) else None
+    if length is None or _has_single_optimizer(index):
+        return None
+    return length if _are_replicas(tensors, length) else None
+
+
+def _has_single_optimizer(index: Index) -> bool:
+    """Under `pmap`, even an optimizer's count has the axis. One without it trains an ensemble."""
+    counts = (name for name in index.by_leaf.get("count", ()) if not index.entries[name].shape)
+    return any(index.has(parent(name), moment) for name in counts for moment in ("mu", "nu"))
 
 
 def _list_shaped(index: Index) -> Tensors:
@@ -65,23 +73,33 @@ def _are_replicas(tensors: Tensors, length: int) -> bool:
     )
     if length == 1:
         return has_counter
-    samples = [_sample_ends(tensor) for tensor in _choose_weights(tensors)]
-    is_telling = has_counter or any(first.std() for first, _ in samples)
-    return is_telling and all(np.array_equal(*ends, equal_nan=True) for ends in samples)
+    is_telling = has_counter
+    for first, final in map(_sample_ends, _choose_weights(tensors)):
+        if not np.array_equal(first, final, equal_nan=True):
+            return False
+        is_telling = is_telling or bool(first.std())
+    return is_telling
 
 
 def _choose_weights(tensors: Tensors) -> list[Tensor]:
-    """The largest that are cheap to sample, or else the smallest. Biases may start alike."""
+    """Some of every size that are cheap to sample, and the smallest.
+
+    Biases may start alike, and an ensemble may share its largest layers.
+    """
     spread = list(tensors)[:: len(tensors) // _CONSIDERED + 1]
     shared = (tensors[name] for name in spread if _is_shared(name, tensors[name]))
     weights = sorted(shared, key=lambda tensor: tensor.nbytes)
     cheap = [tensor for tensor in weights if tensor.stretch or tensor.nbytes <= _LOOK_BYTES]
-    return cheap[-_LOOKS:] or weights[:1]
+    stride = len(cheap) // _LOOKS + 1
+    return [*reversed(cheap)][::stride] + weights[:1]
 
 
 def _is_shared(name: str, tensor: Tensor) -> bool:
     """Whether every device must have the same value. Random keys and statistics need not."""
-    is_statistic = last(name) in _PER_DEVICE or "batch_stats" in name.split(".")
+    keys, is_vector = name.split("."), sum(size > 1 for size in tensor.shape[1:]) < 2
+    is_statistic = "batch_stats" in keys or (
+        keys[-1] in _PER_DEVICE and is_vector and "params" not in keys
+    )
     return dtypes.is_float(tensor.dtype) and bool(tensor.size) and not is_statistic
 
 
@@ -99,8 +117,9 @@ def _take_first(name: str, tensor: Tensor, index: Index) -> Tensor:
         is_equal = functools.partial(np.array_equal, array[0], equal_nan=True)
         if _is_shared(name, tensor) and not all(map(is_equal, array[1:])):
             raise CheckpointError(
-                f"{name} differs between the devices of {index.path}. Pass unreplicate=False "
-                "(--no-unreplicate), and choose among them yourself."
+                f"{name} differs between the devices of {index.path}, so its first axis may be an "
+                "ensemble's, and not pmap's. To keep that, pass unreplicate=False "
+                "(--no-unreplicate)."
             )
         return np.array(array[0])
 

@@ -1,7 +1,7 @@
 """The one decision: which candidates are averages, and which weights a plain request gets.
 
-Claims are taken from the strongest ground to the weakest. One is passed over if its values do not
-bear it out, or if a stronger one has given its tensors another role.
+Claims are taken from the strongest ground to the weakest. One is passed over if the gate does not
+admit it, or if a stronger one has given its tensors another role.
 """
 
 import collections
@@ -10,41 +10,14 @@ import dataclasses
 from jax_ema._base.errors import CheckpointError
 from jax_ema._base.weights import order
 from jax_ema._files.index.candidates import Candidate
-from jax_ema._files.index.values import Likeness
 from jax_ema._files.layouts import table
 from jax_ema._files.layouts.claims import Claim, Ground, Sole
-from jax_ema._files.optimizers.direction import Strength
 from jax_ema._files.reading.checks import idleness
-from jax_ema._files.reading.decision import defaults, merging, stored_decays
+from jax_ema._files.reading.decision import defaults, exchanges, gate, merging, stored_decays
 from jax_ema._files.reading.naming.model_names import Names
 from jax_ema._files.reading.proposals import usual_weights
 from jax_ema._files.reading.proposals.evidence import Evidence
 from jax_ema._files.reading.result import Average, Decision, Stated
-
-_ANY = frozenset(Likeness)
-_NEAR = frozenset({Likeness.NEAR})
-_NONE = frozenset[Likeness]()
-# For each ground, the values that make its claim sure, and those that make it only probable.
-# `weights()` takes no average that is only probable.
-_NEEDS = {
-    Ground.CALLER: (_ANY, _NONE),
-    Ground.METADATA: (_ANY, _NONE),
-    Ground.LAYOUT: (_ANY, _NONE),
-    Ground.EMA_WORD: (_ANY - {Likeness.ALIEN}, _ANY),
-    Ground.LAYOUT_FILE_NAME: (_ANY, _NONE),
-    Ground.AVERAGE_WORD: (_NEAR, frozenset({Likeness.RELATED})),
-    Ground.QUANTITY_WORD: (_NEAR, _NONE),
-    Ground.OPTAX_EMA: (_NONE, _NEAR | {Likeness.SCALED}),
-    Ground.TARGET_WORD: (_NONE, _ANY),
-    Ground.FOLLOWER_WORD: (_NONE, _NEAR),
-    Ground.DIRECTION: (_NONE, _ANY),
-    Ground.FILE_NAME: (_NONE, _ANY),
-}
-_WEAK_WORDS = (Ground.AVERAGE_WORD, Ground.QUANTITY_WORD, Ground.FOLLOWER_WORD)
-_EXCHANGED = (
-    "the average and the trained weights have changed places for the save: by the optimizer's last "
-    "step, the copy that is stored as the average is ahead. The other is taken."
-)
 
 
 def decide(evidence: Evidence, stated: Stated) -> Decision:
@@ -55,6 +28,7 @@ def decide(evidence: Evidence, stated: Stated) -> Decision:
             return Decision(index, sole.layout or "", usual=sole, stated=stated)
         found = _accept(evidence.list_last_resorts(), stated, evidence)
     found = [dataclasses.replace(average, idle=idleness.explain(average)) for average in found]
+    found = [a for a in found if not (a.idle and a.inside)]  # It is a frozen layer.
     named = _list_names(found)
     averages = {name: average for name, average in named.items() if not average.idle}
     idle = {name: average for name, average in named.items() if average.idle}
@@ -97,10 +71,11 @@ def _accept(claims: list[Claim], stated: Stated, evidence: Evidence) -> list[Ave
     for claim in sorted(claims, key=lambda claim: list(Ground).index(claim.ground)):
         if clash := next((other for other in accepted if _clashes(claim, other.claim)), None):
             accepted[accepted.index(clash)] = _lend_layout(claim, clash, like)
-        elif average := _judge(Average.of(_correct_partner(claim, accepted), like), evidence):
-            accepted.append(_settle_exchange(average, stated.exchanged))
+        elif average := gate.admit(Average.of(_correct_partner(claim, accepted), like), evidence):
+            accepted.append(exchanges.settle(average, stated.exchanged))
     accepted = _drop_refused(accepted, evidence)
     merged = merging.join_statistics(merging.merge_repeats(_give_names(accepted)))
+    merged = gate.keep_models_whole(merged, evidence)
     return stored_decays.add(merged, stated.decay)
 
 
@@ -134,57 +109,6 @@ def _correct_partner(claim: Claim, accepted: list[Average]) -> Claim:
             copies = dataclasses.replace(claim.copies, trained=other.copies.trained)
             return dataclasses.replace(claim, copies=copies)
     return claim
-
-
-def _judge(average: Average, evidence: Evidence) -> Average | None:
-    """The average, sure or only probable, if its values bear out the claim."""
-    ground, (sure, probable) = average.claim.ground, _NEEDS[average.claim.ground]
-    if average.claim.gap:
-        return dataclasses.replace(average, is_sure=False)
-    if sure == _ANY or (ground is Ground.EMA_WORD and evidence.index.is_remote):
-        return average
-    likeness = average.measured.likeness
-    if likeness not in sure | probable or _is_contradicted(average, evidence):
-        return None
-    return dataclasses.replace(average, is_sure=likeness in sure)
-
-
-def _is_contradicted(average: Average, evidence: Evidence) -> bool:
-    """A firm direction outranks a weak word, and a usual key outranks a faint direction."""
-    if average.claim.ground in _WEAK_WORDS:
-        return average.measured.lead.is_behind(Strength.FIRM)
-    if average.claim.ground is Ground.DIRECTION and isinstance(evidence.usual, Sole):
-        is_usual = not evidence.usual.refusal and evidence.usual.weights.is_same(
-            average.copies.average
-        )
-        return is_usual and not average.measured.lead.is_ahead(Strength.PLAUSIBLE)
-    return False
-
-
-def _settle_exchange(average: Average, stated: bool | None) -> Average:
-    """Where scripts swap the two copies for a save, the optimizer's last step says if one did."""
-    claim, copies = average.claim, average.copies
-    if copies.trained is None or copies.derive:
-        return average
-    if stated is not None:
-        settled = average if stated == copies.is_exchanged else _exchange(average)
-        return settled.restate(refusal=None, may_be_exchanged=False)
-    if not claim.may_be_exchanged:
-        return average
-    if average.measured.lead.is_behind(Strength.FIRM):
-        return _exchange(average).restate(refusal=None, warnings=(*claim.warnings, _EXCHANGED))
-    if average.measured.lead.is_ahead(Strength.PLAUSIBLE):
-        return average.restate(refusal=None)
-    return average
-
-
-def _exchange(average: Average) -> Average:
-    old = average.copies
-    assert old.trained is not None
-    new = dataclasses.replace(
-        old, average=old.trained, trained=old.average, is_exchanged=not old.is_exchanged
-    )
-    return average.restate(copies=new)
 
 
 def _drop_refused(accepted: list[Average], evidence: Evidence) -> list[Average]:

@@ -1,4 +1,4 @@
-"""Part of the decision: which of several averages is meant where no name is given."""
+"""Which of several averages is meant where no name is given."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from jax_ema._files.index.locations import is_within, join, last
 from jax_ema._files.reading.result import Average
 
 
-class _Place(NamedTuple):
+class _Standing(NamedTuple):
     """A whole training state's step, or -1; and whether its key lets it be the present one."""
 
     step: int
@@ -51,21 +51,21 @@ def _choose_latest(averages: list[Average]) -> Average | None:
     """A script may save earlier training states beside the present one, as `best_state`."""
     keys = [average.claim.key.split(".") for average in averages]
     states = [join(*key[: order.shared_start(*keys) + 1]) for key in keys]
-    places = {a: _place_in_run(a, state) for a, state in zip(averages, states, strict=True)}
-    if len(set(states)) < len(states) or any(place.step < 0 for place in places.values()):
+    standings = {a: _find_standing(a, state) for a, state in zip(averages, states, strict=True)}
+    if len(set(states)) < len(states) or any(standing.step < 0 for standing in standings.values()):
         return None
-    latest = max(averages, key=places.__getitem__)
+    latest = max(averages, key=standings.__getitem__)
 
     def is_earlier(other: Average) -> bool:
         ours, theirs = latest.copies.average, other.copies.average
-        if places[other] == places[latest] or ours.skeletons != theirs.skeletons:
+        if standings[other] == standings[latest] or ours.skeletons != theirs.skeletons:
             return False
-        return not places[other].may_be_present or values.are_near(ours.bare, theirs.bare)
+        return not standings[other].may_be_present or values.are_near(ours.bare, theirs.bare)
 
     return latest if all(is_earlier(other) for other in averages if other is not latest) else None
 
 
-def _place_in_run(average: Average, state: str) -> _Place:
+def _find_standing(average: Average, state: str) -> _Standing:
     model = average.copies.trained
     step = model.index.count(state, "step") if model and is_within(model.location, state) else None
-    return _Place(-1 if step is None else step, not keywords.says_other(state))
+    return _Standing(-1 if step is None else step, not keywords.says_other(state))

@@ -1,4 +1,4 @@
-"""Part of the decision: accepted claims that are one average between them."""
+"""Accepted claims that are one average between them."""
 
 import dataclasses
 import itertools
@@ -9,7 +9,7 @@ from jax_ema._files.index import values
 from jax_ema._files.index.candidates import Candidate
 from jax_ema._files.index.locations import last, parent
 from jax_ema._files.index.values import Copy
-from jax_ema._files.layouts.claims import Aside, Copies
+from jax_ema._files.layouts.claims import Aside
 from jax_ema._files.reading.result import Average
 
 # So much is compared while a file is opened, in a fraction of a second. The rest waits for `ema()`.
@@ -25,13 +25,13 @@ _STATISTICS = {
     *order.STATISTICS,
 }
 _STATISTICS_WORDS = {"stats", "statistics", "buffers"}
-_REPEAT = "It is the same average, stored again."
+REPEAT = "It is the same average, stored again."
 
 
 def merge_repeats(averages: list[Average]) -> list[Average]:
     """The same average stored twice is one, even if only one of the two is debiased."""
     kept: list[Average] = []
-    for average in map(_drop_overwritten, averages):
+    for average in averages:
         for position, other in enumerate(kept):
             if merged := _merge(other, average):
                 kept[position] = merged
@@ -41,22 +41,7 @@ def merge_repeats(averages: list[Average]) -> list[Average]:
     return kept
 
 
-def _drop_overwritten(average: Average) -> Average:
-    copies = average.copies
-    has_averaged = (average.claim.bookkeeping.count or 0) > 1
-    if not (average.layout.overwrites_trained and copies.trained and has_averaged):
-        return average
-    ours, theirs = copies.average.tensors, copies.trained.tensors
-    if not values.samples_agree(ours, theirs):
-        return average
-    if _can_prove(average) and not values.are_equal(ours, theirs):
-        return average
-    return average.restate(
-        copies=Copies(copies.average), asides=(Aside(copies.trained, "ema", _REPEAT),)
-    )
-
-
-def _can_prove(average: Average) -> bool:
+def can_prove(average: Average) -> bool:
     stored = average.copies.average
     budget = _REMOTE_PROOF_BYTES if stored.index.is_remote else _PROOF_BYTES
     return sum(tensor.nbytes for tensor in stored.tensors.values()) <= budget
@@ -67,7 +52,7 @@ def _merge(first: Average, second: Average) -> Average | None:
         return None
     ours, theirs = align(first, second)
     factor = values.find_factor(ours, theirs) if ours and ours.keys() == theirs.keys() else None
-    is_proven = _can_prove(first)
+    is_proven = can_prove(first)
     if factor is None or (is_proven and not values.are_equal(ours, theirs, factor)):
         return None
     # The debiased one is the larger. Of two that are equal, one with names is the safer.
@@ -88,7 +73,7 @@ def _absorb(kept: Average, repeat: Average, stronger: Average, unproven: float |
         asides=(
             *kept.claim.asides,
             *repeat.claim.asides,
-            Aside(repeat.copies.average, "ema", _REPEAT),
+            Aside(repeat.copies.average, "ema", REPEAT),
         ),
         ground=stronger.claim.ground,
         layout=stronger.claim.layout,

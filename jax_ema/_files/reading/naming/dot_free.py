@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 
 from jax_ema._base import keywords
 from jax_ema._base.errors import describe, listing
-from jax_ema._base.weights import wrappers
+from jax_ema._base.weights import order, wrappers
 from jax_ema._base.weights.tensors import Tensors
 from jax_ema._files.index.candidates import Candidate
 from jax_ema._files.index.locations import is_within, join, parent
@@ -100,20 +100,31 @@ def _fuse(name: str, segments: tuple[str, ...]) -> str:
     return name
 
 
-def name_from_table(claim: Claim) -> Claim | None:
-    """The claim with its real names, if a table of those lies beside its dot-free ones."""
+def name_from_table(claim: Claim) -> list[Claim]:
+    """The claim with its real names, if a table of those lies beside its dot-free ones.
+
+    The table may name the weights from further out than the model's own dict does. So the claim
+    comes again for each leading segment that they all share, without that.
+    """
     average = claim.copies.average
     index, stored = average.index, average.tensors
     if claim.copies.naming == "position" or any("." in name for name in stored):
-        return None
+        return []
     for location in index.containers:
         if location in index.groups or not is_within(location, parent(claim.key)):
             continue
         if names := _read_table(index.under(location), stored):
-            renamed = Candidate(index, average.location, only=names)
-            copies = dataclasses.replace(claim.copies, average=renamed, naming="model")
-            return dataclasses.replace(claim, copies=copies)
-    return None
+            shared = order.shared_start(*(name.split(".")[:-1] for name in names))
+            return [_rename(claim, names, dropped) for dropped in range(shared + 1)]
+    return []
+
+
+def _rename(claim: Claim, names: dict[str, str], dropped: int) -> Claim:
+    only = {name.split(".", dropped)[-1]: stored for name, stored in names.items()}
+    average = Candidate(claim.copies.average.index, claim.copies.average.location, only=only)
+    return dataclasses.replace(
+        claim, copies=dataclasses.replace(claim.copies, average=average, naming="model")
+    )
 
 
 def _read_table(table: dict[str, object], stored: Collection[str]) -> dict[str, str] | None:

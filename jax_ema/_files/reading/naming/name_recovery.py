@@ -43,7 +43,8 @@ class NamedCopies:
         if self.like or copies.naming != "model" or copies.trained.index.is_jax:
             return clean
         # A `module` inside a name is a wrapper if the average has the same weight without it.
-        return wrappers.strip_prefixes(clean, like=wrappers.strip_prefixes(copies.average.tensors))
+        averaged = wrappers.strip_prefixes(copies.average.tensors)
+        return wrappers.strip_prefixes(clean, like=[copies.scope + name for name in averaged])
 
     @functools.cached_property
     def averaged(self) -> Tensors:
@@ -70,9 +71,7 @@ class NamedCopies:
         model = Names(full, is_ordered(whole))
         if like is None and len(self.copies.group_sizes) > 1:
             return nameless_lists.name_groups(numbered, self.copies.group_sizes, model)
-        named = nameless_lists.name_list(numbered, model, like)
-        fragments.require_none(named)
-        return named
+        return nameless_lists.name_list(numbered, model, like)
 
     def require_fit(self, partial: Tensors, full: Tensors) -> Tensors:
         """Returns `full`, with spectral norm folded in where `partial` has it so."""

@@ -61,6 +61,15 @@ class Measurement:
             return Likeness.UNKNOWN
         return values.judge_likeness(self.average, self.trained, self.differing)
 
+    @property
+    def has_varied_values(self) -> bool:
+        return values.has_varied_values(self.average, self.trained)
+
+    @property
+    def shares_a_start(self) -> bool:
+        """Whether some layer is all but the same in both, as those of a frozen backbone are."""
+        return values.share_a_layer(self.average, self.trained)
+
     @functools.cached_property
     def lead(self) -> Lead:
         """Whether the trained weights are ahead of the average, as they should be."""

@@ -1,7 +1,8 @@
 """Finds where else in a checkpoint a candidate's tensors recur, with the same names and shapes."""
 
 from jax_ema._base.weights import dtypes, folds, wrappers
-from jax_ema._base.weights.tensors import Shape, Tensors
+from jax_ema._base.weights.tensors import Shape
+from jax_ema._files.index import values
 from jax_ema._files.index.candidates import Candidate
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import is_within, is_within_any, join, last, parent, relative
@@ -16,8 +17,7 @@ _WRAPPERS = wrappers.CERTAIN + wrappers.DOUBTFUL
 def find(candidate: Candidate) -> list[Candidate]:
     """The candidates outside the optimizers that have most of this one's tensors."""
     index = candidate.index
-    shapes = {name: t.shape for name, t in candidate.bare.items() if dtypes.is_inexact(t.dtype)}
-    roots = _list_roots(index, list(shapes))
+    roots = _list_roots(index, list(_list_shapes(candidate)))
     if len(roots) > _MOST_MIRRORS:
         return []
     states, found = optimizer_states.locate(index), []
@@ -25,8 +25,7 @@ def find(candidate: Candidate) -> list[Candidate]:
         if _is_own(root, candidate) or is_within_any(root, states):
             continue
         mirror = _take_model_at(root, candidate, states)
-        shared = _count_shared(shapes, mirror.bare_as_in(candidate)) if mirror else 0
-        if mirror and shared > MIRROR_SHARE * len(shapes):
+        if mirror and has_most_of(mirror, candidate):
             found.append(mirror)
     return found
 
@@ -37,8 +36,21 @@ def covers(candidate: Candidate, mirror: Candidate) -> bool:
     return len(candidate.tensors) >= MIRROR_SHARE * (len(mirror.tensors) - folded_away)
 
 
-def _count_shared(shapes: dict[str, Shape], mirror: Tensors) -> int:
-    return sum(shapes.get(name) == tensor.shape for name, tensor in mirror.items())
+def has_most_of(mirror: Candidate, candidate: Candidate) -> bool:
+    """Whether it has most of the candidate's floats, with the same names and shapes."""
+    shapes, theirs = _list_shapes(candidate), mirror.bare_as_in(candidate)
+    shared = sum(name in theirs and theirs[name].shape == shape for name, shape in shapes.items())
+    return shared > MIRROR_SHARE * len(shapes)
+
+
+def list_near(candidate: Candidate) -> list[Candidate]:
+    """The whole copies of it whose values are near, whatever they are called."""
+    found = (mirror for mirror in find(candidate) if covers(candidate, mirror))
+    return [mirror for mirror in found if values.are_near(candidate.bare, mirror.bare)]
+
+
+def _list_shapes(candidate: Candidate) -> dict[str, Shape]:
+    return {name: t.shape for name, t in candidate.bare.items() if dtypes.is_inexact(t.dtype)}
 
 
 def _list_roots(index: Index, names: list[str]) -> list[str]:

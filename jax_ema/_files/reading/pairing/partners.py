@@ -1,80 +1,68 @@
-"""Finds the trained weights that belong to a supposed average, however the two are named."""
+"""The one search for the trained weights that belong to a supposed average.
+
+It fits the average to each place by names and shapes, then by position, then by names without their
+dots. Keys choose among the places that fit. Values only confirm a place or rule it out.
+"""
 
 import collections
 import dataclasses
-import enum
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from jax_ema._base import keywords
+from jax_ema._base import keywords, network_keys
 from jax_ema._base.weights import order, wrappers
 from jax_ema._files.index import values
 from jax_ema._files.index.candidates import Candidate
-from jax_ema._files.index.index import Index
-from jax_ema._files.index.locations import (
-    holds_any,
-    is_within,
-    is_within_any,
-    join,
-    last,
-    parent,
-    relative,
-)
+from jax_ema._files.index.locations import is_within, last, relative
 from jax_ema._files.index.values import Likeness
 from jax_ema._files.layouts import holders
 from jax_ema._files.layouts.claims import Claim, Ground
-from jax_ema._files.optimizers import direction, optimizer_states
 from jax_ema._files.reading.naming import dot_free, nameless_lists
-from jax_ema._files.reading.pairing import mirrors
+from jax_ema._files.reading.pairing import mirrors, places
 from jax_ema._files.reading.pairing.measurements import Measurement
-from jax_ema._files.saved_run import networks
+from jax_ema._files.reading.pairing.places import Hint, Place
 
-_MOST_NEIGHBOURS = 50  # A dict with more entries than this lists layers, and no models.
-_MOST_FITS = 8
+_MOST_FITS = 64
 _LAYER_TENSORS = 2  # In a flat dict, any two layers with a weight and a bias mirror one another.
 
 
-class _Hint(enum.IntEnum):
-    """What its key says for a possible partner."""
-
-    NONE = 0
-    INSIDE_USUAL = 1  # As `state_dict/model.*`.
-    USUAL = 2  # As `model`.
-    NAMESAKE = 3  # As `G`, for `G_ema`.
-
-
 class _Pairing(NamedTuple):
-    claim: Claim  # With the partner as its trained weights.
-    partner: Candidate
-    hint: _Hint
+    claim: Claim  # With the place as its trained weights.
+    place: Place
 
-    def rank(self) -> tuple[bool, int, _Hint]:
+    @property
+    def likeness(self) -> Likeness:
+        return Measurement.of(self.claim.copies).likeness
+
+    def rank(self) -> tuple[bool, int, Hint, int]:
         """A namesake comes first, then the closest in the tree, then the best named."""
-        shared = order.shared_start(self.partner.location.split("."), self.claim.key.split("."))
-        return self.hint is _Hint.NAMESAKE, shared, self.hint
+        location, hint = self.place.model.location, self.place.hint
+        shared = order.shared_start(location.split("."), self.claim.key.split("."))
+        usual = keywords.TRAINED.index(last(location)) if hint is Hint.USUAL else 0
+        return hint is Hint.NAMESAKE, shared, hint, -usual
 
-    def is_near(self) -> bool:
-        return Measurement.of(self.claim.copies).likeness is Likeness.NEAR
 
-    def is_stranger(self) -> bool:
-        """Whether it is as far from the average as another initialisation, and no namesake."""
-        average = self.claim.copies.average
-        if self.hint is _Hint.NAMESAKE:
-            return False
-        if average.index.is_remote and self.partner.skeletons <= average.skeletons:
-            return False  # Each sample is a request, and the average would take nothing from it.
-        return Measurement.of(self.claim.copies).likeness is Likeness.UNRELATED
+_Fit = Callable[[Claim, Place], Claim | None]
+_Finder = Callable[[Claim], Iterable[list[Place]]]
 
 
 def pair(levels: list[Claim]) -> Claim:
     """The level of an average that has trained weights, with them; or else the likeliest level."""
     likeliest = holders.choose_level(levels)
-    from_table = next(filter(None, map(dot_free.name_from_table, reversed(levels))), None)
-    for pairings in _list_pairings(levels, likeliest, from_table):
-        if best := _choose(list(pairings)):
-            return holders.keep_model_scalars(best.claim)
-    return from_table or likeliest
+    tabled = next(filter(None, map(dot_free.name_from_table, reversed(levels))), [])
+    named = [*tabled, likeliest, *(level for level in levels if level is not likeliest)]
+    search: list[tuple[list[Claim], _Finder, _Fit]] = [
+        (named, places.list_for_names, _fit_by_names),
+        (levels[::-1], places.list_without_names, _fit_without_names),
+        (levels[-1:], places.list_other_fields, _fit_by_names),
+        ([likeliest], places.list_beside, _fit_in_name_only),
+    ]
+    for tried, find, fit in search:
+        for level in tried:
+            if found := _search(level, find(level), fit):
+                return holders.keep_model_scalars(found)
+    return tabled[0] if tabled else likeliest
 
 
 def pair_with(levels: list[Claim], trained: Candidate) -> Claim:
@@ -82,81 +70,47 @@ def pair_with(levels: list[Claim], trained: Candidate) -> Claim:
     likeliest = _with_trained(holders.choose_level(levels), trained)
     if likeliest.copies.naming != "model":
         return likeliest
-    named = (_with_trained(c, trained) for c in levels if _share_names(c.copies.average, trained))
-    renamed = (_fit_without_names(level, trained) for level in reversed(levels))
-    found = next(named, None) or next(filter(None, renamed), likeliest)
-    return holders.keep_model_scalars(found)
+    tabled = next(filter(None, map(dot_free.name_from_table, reversed(levels))), [])
+    named = (c for c in (*levels, *tabled) if _count_shared_names(c.copies.average, trained))
+    nameless = (_fit_without_names(level, Place(trained, Hint.NAMESAKE)) for level in levels[::-1])
+    found = next(named, None) or next(filter(None, nameless), likeliest)
+    return holders.keep_model_scalars(_with_trained(found, trained))
 
 
-def pair_without_names(claim: Claim) -> Claim | None:
-    """The claim with the trained weights that its tensors fit by position or without dots."""
-    best = _choose(_match_without_names(claim))
-    return best.claim if best else None
+def _search(level: Claim, groups: Iterable[list[Place]], fit: _Fit) -> Claim | None:
+    """The best place in the first group that has one."""
+    for group in groups:
+        fitting = (_Pairing(found, place) for place in group if (found := fit(level, place)))
+        if best := _choose(list(itertools.islice(fitting, _MOST_FITS))):
+            return dataclasses.replace(best.claim, is_named_pair=_is_named_pair(best.place))
+    return None
 
 
-def pair_field(levels: list[Claim], field: str) -> Claim | None:
-    """The level of a field of each weight's entry that has trained weights, with them."""
-    groups = itertools.chain(
-        map(_match_mirrors, levels),
-        map(_match_without_names, levels[-1:]),
-        (_match_other_fields(level, field) for level in levels[-1:]),
-    )
-    best = next(filter(None, (_choose(list(pairings)) for pairings in groups)), None)
-    return best.claim if best else None
-
-
-def _list_pairings(
-    levels: list[Claim], likeliest: Claim, from_table: Claim | None
-) -> Iterator[Iterable[_Pairing]]:
-    """Groups of pairings: by name beside the average, by name anywhere, and then without names."""
-    if from_table:
-        yield _match_neighbours(from_table)
-        yield _match_mirrors(from_table)
-    yield _match_neighbours(likeliest)
-    if likeliest.key:
-        yield from map(_match_mirrors, levels)
-        yield from map(_match_without_names, reversed(levels))
+def _is_named_pair(place: Place) -> bool:
+    return place.hint >= Hint.USUAL or network_keys.is_called_trained(last(place.model.location))
 
 
 def _choose(pairings: list[_Pairing]) -> _Pairing | None:
-    """The best by rank, unless it is a stranger. Among equals the values decide, or the key."""
-    best = _keep_top(pairings)
-    if len(best) < len(pairings) and all(map(_Pairing.is_stranger, best)):
-        best = _keep_top(list(filter(_Pairing.is_near, pairings))) or best
-    if len(best) > 1:
-        best = list(filter(_Pairing.is_near, best)) or best
-    if len(best) > 1 and best[0].hint is _Hint.USUAL:
-        return _choose_usual(best)
-    return _find_leader(best)
+    """The best by its keys. Places that the keys cannot tell apart must hold the same values."""
+    if len(pairings) < 2:
+        return next(iter(pairings), None)
+    ranked = sorted(pairings, key=_Pairing.rank, reverse=True)
+    tiers = [list(tier) for _, tier in itertools.groupby(ranked, _Pairing.rank)]
+    left = (list(itertools.filterfalse(_is_ruled_out, tier)) for tier in tiers)
+    best = next(filter(None, left), tiers[0])
+    models = itertools.pairwise(pairing.place.model.bare for pairing in best)
+    return best[0] if all(values.samples_agree(*two) for two in models) else None
 
 
-def _keep_top(pairings: list[_Pairing]) -> list[_Pairing]:
-    top = max((pairing.rank() for pairing in pairings), default=None)
-    return [pairing for pairing in pairings if pairing.rank() == top]
-
-
-def _choose_usual(pairings: list[_Pairing]) -> _Pairing:
-    """The one with the likeliest key. Each of two Linen networks has its `params`."""
-    key = min((last(pairing.partner.location) for pairing in pairings), key=keywords.TRAINED.index)
-    first, *_ = same = [pairing for pairing in pairings if last(pairing.partner.location) == key]
-    if len(same) == 1 or not first.partner.index.is_jax:
-        return first
-    partners = [pairing.partner for pairing in same]
-    nearest = networks.list_nearest(first.claim.copies.average, partners)
-    return next(pairing for pairing in same if pairing.partner in nearest)
-
-
-def _find_leader(pairings: list[_Pairing]) -> _Pairing | None:
-    """The one that trails no other, or the first of several such if they are the same."""
-    leaders = [pairing for pairing in pairings if not _trails_another(pairing, pairings)]
-    pairs = itertools.pairwise(leader.partner.bare for leader in leaders)
-    return leaders[0] if leaders and all(values.samples_agree(*pair) for pair in pairs) else None
-
-
-def _trails_another(pairing: _Pairing, pairings: list[_Pairing]) -> bool:
-    ours = pairing.partner
-    others = (other.partner for other in pairings if other is not pairing)
-    return any(direction.measure_lead(ours.index, ours.bare, o.bare).is_behind() for o in others)
+def _is_ruled_out(pairing: _Pairing) -> bool:
+    """Whether it is another model of the same shapes, as a second critic is."""
+    average = pairing.claim.copies.average
+    if pairing.place.hint is Hint.NAMESAKE:
+        return False
+    is_whole = pairing.place.model.skeletons <= average.skeletons
+    if average.index.is_remote and is_whole and pairing.place.hint is Hint.USUAL:
+        return False  # Each sample is a request, and the average would take nothing from it.
+    return pairing.likeness in (*values.STRANGERS, Likeness.UNKNOWN)
 
 
 def _with_trained(claim: Claim, trained: Candidate, **changes: str) -> Claim:
@@ -164,122 +118,38 @@ def _with_trained(claim: Claim, trained: Candidate, **changes: str) -> Claim:
     return dataclasses.replace(claim, copies=copies)
 
 
-def _share_names(a: Candidate, b: Candidate) -> bool:
-    return not a.skeletons.isdisjoint(b.skeletons.union(b.bare_as_in(a)))
+def _if_near(claim: Claim) -> Claim | None:
+    return claim if Measurement.of(claim.copies).likeness is Likeness.NEAR else None
 
 
-def _read_hint(location: str, key: str) -> _Hint:
-    """What a location's own keys say for it, as the partner of an average at `key`."""
-    segments = location.split(".")
-    if keywords.name_partner(last(key)) in segments[order.shared_start(segments, key.split(".")) :]:
-        return _Hint.NAMESAKE
-    return _Hint.USUAL if segments[-1] in keywords.TRAINED else _Hint.NONE
+def _fit_by_names(claim: Claim, place: Place) -> Claim | None:
+    """One layer mirrors the next. But they are not named as a pair, and their values differ."""
+    average, model = claim.copies.average, place.model
+    if (claim.copies.naming != "model" and place.is_beside) or not mirrors.has_most_of(
+        model, average
+    ):
+        return None
+    is_own_dict = claim.key in average.index.containers and not claim.field
+    is_layouts = claim.ground is Ground.LAYOUT
+    if not (is_own_dict or is_layouts or mirrors.covers(average, model)):
+        return None  # In a flat dict, `ema.weight` may be a layer's.
+    if place.is_beside:
+        return _with_trained(claim, model) if _is_vouched_for(average, place) else None
+    found = _with_model_around(claim, model)
+    if found.copies.scope and is_layouts:
+        return None  # An EMA class holds a whole model, whose names it keeps.
+    return found if is_own_dict and place.hint >= Hint.USUAL else _if_near(found)
 
 
-def _is_fellow_average(location: str, key: str) -> bool:
-    """Whether it stands beside the average in a list or a dict of averages, and is no model."""
-    segments = location.split(".")
-    shared = order.shared_start(segments, key.split("."))
-    if is_within(location, key) or not any(map(keywords.says_average, segments[:shared])):
-        return False
-    return _read_hint(join(*segments[: shared + 1]), key) is _Hint.NONE
-
-
-def _walk_outward(location: str) -> Iterator[str]:
-    """The location and each one above it, less the top."""
-    yield location
-    while location := parent(location):
-        yield location
-
-
-# By name, beside the average. A PyTorch script's keys are its own choice, so they need no values.
-
-
-def _match_neighbours(claim: Claim) -> Iterator[_Pairing]:
-    average = claim.copies.average
-    if average.index.is_jax:
-        return
-    for location in _walk_outward(claim.key):
-        pairings = [
-            _Pairing(_with_trained(claim, neighbour), neighbour, hint)
-            for neighbour, hint in _list_neighbours(average, location)
-            if _fits_neighbour(claim, neighbour, hint)
-            and not _is_fellow_average(neighbour.location, claim.key)
-        ]
-        if pairings:
-            yield from pairings
-            return
-
-
-def _list_neighbours(average: Candidate, location: str) -> Iterator[tuple[Candidate, _Hint]]:
-    index = average.index
-    apart = (location, average.location, *optimizer_states.locate(index))
-    for position, sibling in enumerate(index.subgroups(parent(location))):
-        if sibling in apart or keywords.says_ema(last(sibling)):
-            continue
-        if (hint := _read_hint(sibling, location)) is not _Hint.NONE:
-            yield Candidate(index, sibling), hint
-            for child in _list_unmarked(index.subgroups(sibling)[:_MOST_NEIGHBOURS]):
-                yield Candidate(index, child), _Hint.INSIDE_USUAL
-        elif location and position < _MOST_NEIGHBOURS and _list_unmarked([sibling]):
-            yield Candidate(index, sibling), hint
-
-
-def _list_unmarked(locations: list[str]) -> list[str]:
-    return [location for location in locations if not keywords.meaning(last(location))]
-
-
-def _fits_neighbour(claim: Claim, neighbour: Candidate, hint: _Hint) -> bool:
-    average, containers = claim.copies.average, neighbour.index.containers
-    if claim.copies.naming != "model":
-        return hint >= _Hint.USUAL
-    # In a flat dict, `ema.weight` may be a layer's. It is an average if it mirrors a whole model.
-    is_flat_word = claim.ground is not Ground.LAYOUT and claim.key not in containers
-    if is_flat_word and not _mirrors_whole(average, neighbour):
-        return False
-    if hint >= _Hint.USUAL:
-        return _share_names(average, neighbour)
-    is_layer = neighbour.location not in containers and len(average.skeletons) <= _LAYER_TENSORS
-    if is_layer and hint is _Hint.NONE:
-        return False
-    return neighbour.has_all_names(average)
-
-
-def _mirrors_whole(average: Candidate, model: Candidate) -> bool:
-    shared = average.skeletons & model.skeletons.union(model.bare_as_in(average))
-    return len(shared) > mirrors.MIRROR_SHARE * len(average.skeletons) and mirrors.covers(
-        average, model
+def _is_vouched_for(average: Candidate, place: Place) -> bool:
+    """A PyTorch script's keys are its own choice, so a neighbour needs no values."""
+    if place.hint >= Hint.USUAL:
+        return True
+    model = place.model
+    is_layer = (
+        model.location not in model.index.containers and len(average.skeletons) <= _LAYER_TENSORS
     )
-
-
-# By name, anywhere and under any prefix.
-
-
-def _match_mirrors(claim: Claim) -> Iterator[_Pairing]:
-    """One layer mirrors the next, but they are not named as a pair, and their values differ."""
-    average = claim.copies.average
-    is_container = claim.key in average.index.containers
-    for mirror in mirrors.find(average):
-        if _is_marked(mirror, claim.key) or _is_fellow_average(mirror.location, claim.key):
-            continue
-        pairing = _Pairing(
-            _with_model_around(claim, mirror), mirror, _read_hint(mirror.location, claim.key)
-        )
-        if pairing.claim.copies.scope and claim.ground is Ground.LAYOUT:
-            continue  # An EMA class holds a whole model, whose names it keeps.
-        is_named_pair = is_container and pairing.hint is not _Hint.NONE
-        is_whole = is_container or mirrors.covers(average, mirror)
-        if is_named_pair or (is_whole and pairing.is_near()):
-            yield pairing
-
-
-def _is_marked(mirror: Candidate, key: str) -> bool:
-    """Whether its own keys call it another copy."""
-    if optimizer_states.is_beside_flax_optim(mirror.index, mirror.location):
-        return False
-    segments = mirror.location.split(".")
-    own = segments[order.shared_start(segments, key.split(".")) :]
-    return any(map(keywords.meaning, own))
+    return model.has_all_names(average) and not (is_layer and place.hint is Hint.NONE)
 
 
 def _with_model_around(claim: Claim, mirror: Candidate) -> Claim:
@@ -291,68 +161,40 @@ def _with_model_around(claim: Claim, mirror: Candidate) -> Claim:
     return _with_trained(claim, Candidate(mirror.index, container), scope=scope)
 
 
-# Without names: by position, or with the dots put back.
-
-
-def _match_without_names(claim: Claim) -> list[_Pairing]:
-    fits = (_fit_without_names(claim, model) for model in _list_nearby_models(claim))
-    pairings = [
-        _Pairing(fit, fit.copies.model, _read_hint(fit.copies.model.location, claim.key))
-        for fit in itertools.islice(filter(None, fits), _MOST_FITS)
-    ]
-    average = claim.copies.average
-    if len(pairings) == 1 and not average.index.is_jax and not mirrors.find(average):
-        return pairings
-    near = list(filter(_Pairing.is_near, pairings))
-    return near or [pairing for pairing in pairings if pairing.hint is not _Hint.NONE]
-
-
-def _fit_without_names(claim: Claim, model: Candidate) -> Claim | None:
-    stored = claim.copies.average.tensors
+def _fit_without_names(claim: Claim, place: Place) -> Claim | None:
+    """By position, or with the dots put back. Each shape must have a weight of its own."""
+    stored, model = claim.copies.average.tensors, place.model
     if not stored or _count_shapes(claim.copies.average) - _count_shapes(model):
         return None
     if claim.copies.naming == "position" or nameless_lists.is_numbered(stored):
-        return _with_trained(claim, model, naming="position")
-    if dot_free.can_restore_dots(stored, list(model.tensors)):
-        return _with_trained(claim, model, naming="dot-free")
-    return None
+        found = _with_trained(claim, model, naming="position")
+    elif _is_known_dot_free(claim) or dot_free.can_restore_dots(stored, list(model.tensors)):
+        found = _with_trained(claim, model, naming="dot-free")
+    else:
+        return None
+    return found if place.is_beside or place.hint is not Hint.NONE else _if_near(found)
+
+
+def _is_known_dot_free(claim: Claim) -> bool:
+    """Under a layout, names that fit no weight are a fault, which taking the average reports."""
+    return claim.copies.naming == "dot-free" and claim.ground is Ground.LAYOUT
 
 
 def _count_shapes(candidate: Candidate) -> collections.Counter[object]:
     return collections.Counter(tensor.shape for tensor in candidate.tensors.values())
 
 
-def _list_nearby_models(claim: Claim) -> Iterator[Candidate]:
-    """The rest of the module that holds the average; then state dicts, from the nearest."""
-    average, key = claim.copies.average, claim.key
-    index = average.index
-    if average.only is not None and not average.is_renamed:
-        rest = (name for name in index.under(average.location) if name not in average.only)
-        yield Candidate.of_names(index, average.location, rest)
-    elif key not in index.containers and parent(key) in index.containers:
-        yield Candidate(index, parent(key), (last(key),))
-    for location in filter(None, _walk_outward(key)):
-        yield from _list_state_dicts(index, parent(location), key)
+def _fit_in_name_only(claim: Claim, place: Place) -> Claim | None:
+    """Keys may name a pair whose shapes differ. Taking the average then reports that."""
+    average, model = claim.copies.average, place.model
+    if claim.copies.naming != "model" or place.hint < Hint.USUAL or average.index.is_jax:
+        return None
+    shared = _count_shared_names(average, model)
+    if claim.key in average.index.containers or claim.ground is Ground.LAYOUT:
+        return _with_trained(claim, model) if shared and not claim.field else None
+    is_most = shared > mirrors.MIRROR_SHARE * len(average.skeletons)
+    return _with_trained(claim, model) if is_most and mirrors.covers(average, model) else None
 
 
-def _list_state_dicts(index: Index, location: str, key: str) -> Iterator[Candidate]:
-    states = optimizer_states.locate(index)
-    children = _list_unmarked(index.subgroups(location)[:_MOST_NEIGHBOURS])
-    for child in sorted(children, key=lambda at: last(at) not in keywords.TRAINED):
-        is_apart = not holds_any(child, (key, *states)) and not is_within_any(child, states)
-        if is_apart and child in index.containers and not _is_fellow_average(child, key):
-            yield Candidate(index, child)
-
-
-# Beside the average, in each weight's entry.
-
-
-def _match_other_fields(claim: Claim, field: str) -> Iterator[_Pairing]:
-    average = claim.copies.average
-    first_entry = join(average.location, next(iter(average.entries)))
-    for key in average.index.groups[first_entry]:
-        if key != field and not keywords.meaning(key):
-            other = Candidate.of_field(average.index, average.location, key)
-            pairing = _Pairing(_with_trained(claim, other), other, _Hint.NONE)
-            if other.tensors and pairing.is_near():
-                yield pairing
+def _count_shared_names(a: Candidate, b: Candidate) -> int:
+    return len(a.skeletons & b.skeletons.union(b.bare_as_in(a)))

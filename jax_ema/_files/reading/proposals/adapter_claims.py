@@ -4,6 +4,7 @@ PEFT puts an adapter's name in the middle of each of its keys, as in `fc.lora_A.
 """
 
 import collections
+import dataclasses
 import re
 from collections.abc import Iterable, Iterator
 
@@ -44,7 +45,8 @@ def _claim_in(index: Index, location: str) -> Iterator[Claim]:
     for name, keys in followers.items():
         average = Candidate(index, location, only={trained[k]: key for k, key in keys.items()})
         ground, reason = _GROUNDS[keywords.meaning(name)], f"It is a second adapter, named {name}."
-        yield Claim(Copies(average, model), location, ground=ground, name=name, reason=reason)
+        claim = Claim(Copies(average, model), location, ground=ground, name=name, reason=reason)
+        yield dataclasses.replace(claim, is_named_pair=trained is adapters.get("default"))
 
 
 def _find_trained(adapters: dict[str, Keys]) -> Keys | None:

@@ -17,6 +17,17 @@ from jax_ema._files.storage import addresses
 
 # A name's words and numbers. A rate beside the word "ema" is one of them.
 _TOKEN = re.compile(r"(?i:ema)(?![a-z])[-_=]?0\.9\d*|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
+_METRIC = "loss|acc|accuracy|score|metric|reward|fid|psnr"
+_SETTING_OR_METRIC = re.compile(
+    rf"""(?ix) ema[a-z_]*= | ema[-_]?(?!0\.9)\d+\.\d  # It has a value, which is no decay.
+    | ({_METRIC}|with|use)[-_]?ema | ema[-_]({_METRIC}|true|false)"""
+)
+# These say when a file was saved, or that it holds weights.
+_IDLE_WORDS = frozenset(
+    {"best", "last", "latest", "final", "epoch", "step", "iter", "checkpoint", "ckpt", "model"}
+    | {"weights", "params", "state", "dict", "pt", "pth", "tar", "bin", "pkl", "safetensors"}
+    | {"msgpack", "npz"}
+)
 _MOST_SIBLINGS = 8
 _FOLDER_WORDS = 2  # As in `unet_ema`. A longer name is an experiment's, which says nothing.
 
@@ -28,7 +39,20 @@ def list_claims(usual: Candidate) -> list[Claim]:
     if not keywords.says_ema(name):
         return _claim_siblings(usual, name) or _claim_by_folder(usual)
     trained = next((model for _, model in _list_namesakes(usual, name, says_ema=False)), None)
+    if trained is None and not _marks_average(name, bool(optimizer_states.locate(index))):
+        return []
     return [_make_claim(Copies(usual, trained), name)]
+
+
+def _marks_average(name: str, has_optimizer: bool) -> bool:
+    """`loss_ema=0.10.ckpt` names a metric. Beside an optimizer, the word must also stand out.
+
+    It does at either end, as in `best_ema.pth`, and not in `vit_ema_baseline.pt`.
+    """
+    if _SETTING_OR_METRIC.search(name):
+        return False
+    words = [word for word in keywords.split_words(name) if word not in _IDLE_WORDS]
+    return not has_optimizer or "ema" in (*words[:1], *words[-1:])
 
 
 def _make_claim(copies: Copies, name: str) -> Claim:

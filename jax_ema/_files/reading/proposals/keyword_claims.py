@@ -2,33 +2,27 @@
 
 import collections
 import dataclasses
-import re
-from collections.abc import Iterable, Iterator
 
 from jax_ema._base import keywords
 from jax_ema._base.state_fields import AVERAGES
-from jax_ema._base.weights import order
 from jax_ema._files.index.candidates import Candidate
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import (
     holds_any,
-    is_within,
     is_within_any,
     join,
     keep_outermost,
     last,
     list_prefixes,
     parent,
-    relative,
 )
 from jax_ema._files.layouts import holders
-from jax_ema._files.layouts.claims import Bookkeeping, Claim, Copies, Ground
-from jax_ema._files.optimizers import optimizer_states
+from jax_ema._files.layouts.claims import Bookkeeping, Claim, Ground
+from jax_ema._files.optimizers import optimizer_states, slot_words
 from jax_ema._files.reading.pairing import mirrors, partners
-from jax_ema._files.reading.proposals import adapter_claims, usual_weights
+from jax_ema._files.reading.proposals import adapter_claims, field_claims, usual_weights
 
 _MOST_USES = 32  # A key that a file uses more often than this is a layer's.
-_MOMENT = re.compile(r"exp_avg|square")
 _REASONS = {
     Ground.EMA_WORD: "Its key, {key}, has the word ema in it.",
     Ground.TARGET_WORD: "Its key, {key}, calls it the target of an online network.",
@@ -42,7 +36,7 @@ def list_claims(index: Index) -> list[Claim]:
     claims = list(adapter_claims.list_claims(index))
     for key, ground in _locate_words(index):
         claims += _unfold(index, key, ground)
-    claims += [*_claim_among_weights(index), *_claim_fields(index)]
+    claims += field_claims.list_claims(index)
     paired = [claim for claim in claims if claim.copies.trained]
     return [
         claim
@@ -82,7 +76,9 @@ def _find_ground(index: Index, location: str) -> Ground | None:
 
 def _find_ground_in_optimizer(index: Index, location: str) -> Ground | None:
     """An optimizer may keep an average of the whole model beside its moments."""
-    is_moment = not optimizer_states.OPTAX_FIELDS.isdisjoint(location.split("."))
+    is_moment = not (optimizer_states.OPTAX_FIELDS | slot_words.WORDS).isdisjoint(
+        location.split(".")
+    )
     is_ours = any(index.has(at, AVERAGES) for at in ("", *list_prefixes(location)))
     if is_moment or is_ours or not keywords.says_average(last(location)):
         return None
@@ -109,9 +105,7 @@ def _pair_at(index: Index, location: str, ground: Ground, key: str) -> Claim:
     if ground is Ground.OPTAX_EMA and claim.bookkeeping.count is None:
         count = index.count(parent(location), "count")
         claim = dataclasses.replace(claim, bookkeeping=Bookkeeping(count))
-    trained = claim.copies.trained
-    is_in_module = claim.copies.naming != "model" and bool(trained and trained.without)
-    return dataclasses.replace(claim, may_be_exchanged=is_in_module)
+    return claim
 
 
 def _list_state_dicts(index: Index, location: str) -> list[str]:
@@ -157,11 +151,24 @@ def _keep_if_model(claim: Claim) -> list[Claim]:
         return [claim] if _is_bulk_of_tree(average, key) else []
     if key not in index.containers:
         return [claim] if list(index.groups[""]) == [key] else []
+    if not _may_be_model(average, key):
+        return []
     models = [at for at in index.subgroups(parent(key)) if last(at) in keywords.TRAINED]
     if models and claim.copies.naming == "model":
         refusal = f"{index.show(key)} shares no name with {index.show(models[0])}"
         return [dataclasses.replace(claim, refusal=refusal)]
     return [claim]
+
+
+def _may_be_model(average: Candidate, key: str) -> bool:
+    """Beside a model, running statistics and class prototypes are called "ema" too."""
+    index = average.index
+    beside = (Candidate(index, at) for at in index.subgroups(parent(key)) if at != key)
+    models = [one for one in beside if one.has_layers() or last(one.location) in keywords.TRAINED]
+    if not models or average.has_layers():
+        return True
+    is_few = any(usual_weights.is_few_numbers(average, model) for model in models)
+    return not is_few and not usual_weights.is_other_mean(average, key)
 
 
 def _is_bulk_of_tree(average: Candidate, key: str) -> bool:
@@ -172,96 +179,3 @@ def _is_bulk_of_tree(average: Candidate, key: str) -> bool:
     has_model = not index.groups[""].keys().isdisjoint(keywords.TRAINED)
     is_top_model = not parent(key) and len(average.tensors) > 2 and not has_model
     return share > mirrors.MIRROR_SHARE or is_top_model
-
-
-def _claim_among_weights(index: Index) -> Iterator[Claim]:
-    """One tensor for each parameter in the model's own dict, as `ema_fc_weight` or `weight_ema`."""
-    by_container = collections.defaultdict(list)
-    for leaf in filter(keywords.says_ema, _list_marked_leaves(index)):
-        for name in index.by_leaf[leaf]:
-            container = index.find_container(parent(name))
-            by_container[container].append(relative(name, container))
-    for container, names in by_container.items():
-        others = len(order.possible_parameters(Candidate(index, container).tensors)) - len(names)
-        if len(names) < 2 or len(names) < mirrors.MIRROR_SHARE * others:
-            continue
-        copies = Copies(Candidate.of_names(index, container, names), naming="dot-free")
-        reason = "Each of its names is a weight's, with the word ema added."
-        claim = Claim(
-            copies, container, ground=Ground.EMA_WORD, reason=reason, may_be_exchanged=True
-        )
-        if paired := partners.pair_without_names(claim):
-            yield paired
-
-
-def _list_marked_leaves(index: Index) -> list[str]:
-    """The last segments of names that call a tensor an average of weights."""
-    leaves = (leaf for leaf in index.by_leaf if keywords.says_average(leaf))
-    return [leaf for leaf in leaves if leaf not in keywords.BOOKKEEPING]
-
-
-def _claim_fields(index: Index) -> Iterator[Claim]:
-    """An average that is one field of each weight's entry, as an optimizer's moments are."""
-    states = optimizer_states.locate(index)
-    for field in _list_marked_leaves(index):
-        if len(index.by_leaf[field]) < 2 or _MOMENT.search(field) or keywords.says_quantity(field):
-            continue
-        by_owner = collections.defaultdict(list)
-        for name in index.by_leaf[field]:
-            owner = next((state for state in states if is_within(name, state)), None)
-            by_owner[owner].append(name)
-        claims = (_claim_field(index, field, names, owner) for owner, names in by_owner.items())
-        yield from filter(None, claims)
-
-
-def _claim_field(index: Index, field: str, names: list[str], optimizer: str | None) -> Claim | None:
-    is_plain_word = keywords.says_ema(field) and optimizer is None
-    ground = Ground.EMA_WORD if is_plain_word else Ground.AVERAGE_WORD
-    reason = f"Each weight's entry keeps it as {field}."
-    levels = []
-    for location in _list_common_prefixes(map(parent, names)):
-        if optimizer is None or is_within(location, optimizer):
-            average = Candidate(index, location, only=_name_entries(names, location))
-            levels.append(
-                Claim(Copies(average), location, ground=ground, name=field, reason=reason)
-            )
-    if any(keywords.meaning(last(parent(name))) for name in names):
-        return None  # The entries are averages themselves, as Haiku's batch statistics are.
-    if optimizer is not None and (copies := _list_by_groups(index, optimizer, field)):
-        levels[-1] = dataclasses.replace(levels[-1], copies=copies)
-    claim = partners.pair_field(levels, field)
-    return claim if claim and _is_most_of_model(claim) else None
-
-
-def _list_by_groups(index: Index, location: str, field: str) -> Copies | None:
-    """A PyTorch optimizer lists its parameters group by group, which is not the model's order."""
-    found = (o for o in optimizer_states.read_all(index) if o.location == location)
-    optimizer = next(found, None) if index.has(location, "param_groups", "state") else None
-    if optimizer is None:
-        return None
-    only, sizes = optimizer.list_field(field)
-    if not only:
-        return None
-    average = Candidate(index, join(location, "state"), only=only)
-    return Copies(average, naming="model" if optimizer.names else "position", group_sizes=sizes)
-
-
-def _list_common_prefixes(entries: Iterable[str]) -> list[str]:
-    """The locations that lie above all the entries, outermost first."""
-    above = [entry.split(".")[:-1] for entry in entries]
-    return ["", *filter(None, list_prefixes(join(*above[0][: order.shared_start(*above)])))]
-
-
-def _name_entries(names: list[str], location: str) -> dict[str, str]:
-    stored = (relative(name, location) for name in names)
-    return {parent(name): name for name in stored}
-
-
-def _is_most_of_model(claim: Claim) -> bool:
-    """A layer may keep a running mean under such a name too, but no other dict mirrors that."""
-    if claim.copies.naming == "model" and claim.copies.model.only is None:
-        return True
-    whole = usual_weights.count_values(Candidate(claim.copies.average.index, ""))
-    return (
-        sum(t.size for t in claim.copies.model.tensors.values()) > usual_weights.MODEL_SHARE * whole
-    )

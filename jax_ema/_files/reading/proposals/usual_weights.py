@@ -13,11 +13,12 @@ from jax_ema._files.index.locations import (
     parent,
     relative,
 )
-from jax_ema._files.optimizers import optimizer_states
+from jax_ema._files.layouts import holders
+from jax_ema._files.optimizers import coverage, optimizer_states
 from jax_ema._files.reading.pairing import mirrors
 
 MODEL_SHARE = 1 / 12  # Of a checkpoint's values. It holds fewer models than that.
-_JAX_KEYS = ("params", "model")
+FEW = 0.25  # Of a model's values. Less than this, and without layers, is no copy of it.
 _JAX_DEPTH = 3  # Deeper than this, such a key is a layer's.
 _FEWEST_LOOSE = 4  # A dict with so many keys is a model itself, and no wrapper of its one dict.
 
@@ -56,17 +57,55 @@ def _list_nested(index: Index, location: str, states: list[str]) -> list[str]:
     nested = [child for child in children if child in index.containers and child not in states]
     if len(nested) < 2:
         return nested
-    return [child for child in nested if _is_model(Candidate(index, child))] or nested
+    models = [one for one in (Candidate(index, at) for at in nested) if _is_model(one)]
+    few = _list_few_numbers(models)
+    # A matrix may be a model's only weight, unless an optimizer is there and does not train it.
+    is_settled = coverage.has_stepped(index) if few else False
+    kept = [one for one in models if one not in few or not (is_settled or _has_only_vectors(one))]
+    return [one.location for one in kept] or nested
 
 
 def _is_model(candidate: Candidate) -> bool:
-    return count_values(candidate) > 0 and candidate.has_weights()
+    return count_values(candidate) > 0 and candidate.has_weights() and not is_other_mean(candidate)
+
+
+def is_other_mean(candidate: Candidate, location: str = "") -> bool:
+    """Whether it is called the "ema" of something, and is no model: class prototypes, for one.
+
+    `location` is that of its key, if that lies further out. A list of varied shapes may be one.
+    """
+    key = last(location or candidate.location)
+    if not keywords.says_ema(key) or keywords.says_only_ema(key) or candidate.has_layers():
+        return False
+    shapes = {tensor.shape for tensor in candidate.tensors.values()}
+    return len(shapes) < 2 or not holders.is_list(candidate)
+
+
+def _has_only_vectors(candidate: Candidate) -> bool:
+    return all(sum(size > 1 for size in t.shape) < 2 for t in candidate.tensors.values())
+
+
+def is_few_numbers(candidate: Candidate, model: Candidate) -> bool:
+    """Whether it is too little to be a model beside that one, as a loss's class weights are."""
+    if candidate.has_layers() or not model.has_layers():
+        return False
+    if count_values(candidate) >= FEW * count_values(model):
+        return False
+    return not coverage.trains_just(candidate) and not coverage.must_train(candidate)
+
+
+def _list_few_numbers(candidates: list[Candidate]) -> list[Candidate]:
+    layerless = [one for one in candidates if not one.has_layers()]
+    models = (one for one in candidates if one not in layerless) if layerless else ()
+    largest = max(models, key=count_values, default=None)
+    return [one for one in layerless if largest and is_few_numbers(one, largest)]
 
 
 def _enter(index: Index, location: str, states: list[str]) -> str | None:
     """The dict at a location that holds the model, if one does."""
     nested = _list_nested(index, location, states)
-    named = [child for child in nested if last(child) in keywords.TRAINED]
+    few = [one.location for one in _list_few_numbers([Candidate(index, at) for at in nested])]
+    named = [child for child in nested if last(child) in keywords.TRAINED and child not in few]
     if index.contents.main in named:
         return index.contents.main
     if len(named) == 1:
@@ -77,7 +116,13 @@ def _enter(index: Index, location: str, states: list[str]) -> str | None:
 def _has_loose_weights(index: Index, location: str) -> bool:
     children = (join(location, key) for key in index.groups[location])
     loose = (child for child in children if child not in index.containers)
-    return any(child in index.groups or is_weight(index.entries[child]) for child in loose)
+    return any(
+        child in index.groups or _is_loose_weight(Candidate(index, child)) for child in loose
+    )
+
+
+def _is_loose_weight(tensor: Candidate) -> bool:
+    return is_weight(tensor.index.entries[tensor.location]) and not is_other_mean(tensor)
 
 
 def _require_one_model(index: Index, location: str, states: list[str]) -> None:
@@ -99,15 +144,29 @@ def _find_in_jax_tree(index: Index) -> Candidate:
     if not states and "" in index.groups:
         return Candidate(index, "" if index.base else index.contents.main or "")
     outside = [at for at in index.groups if _is_free(at, states)]
-    found = _list_usual_keys(outside)
-    if len(found) != 1:
-        found = [at for at in _list_optimized(index, states) if at in outside]
-    if len(found) != 1:
-        raise CheckpointError(
-            f"{index.path} holds no average. Pass the location of its weights with at= (--at)."
-            + index.list_choices("tensors are at")
-        )
-    return Candidate(index, found[0])
+    unmarked = [at for at in outside if not any(map(keywords.says_average, at.split(".")))]
+    for locations in (unmarked, outside):
+        if len(found := _list_models(index, locations, states)) == 1:
+            return Candidate(index, found[0])
+    raise CheckpointError(
+        f"{index.path} holds no average. Pass the location of its weights with at= (--at)."
+        + index.list_choices("tensors are at")
+    )
+
+
+def _list_models(index: Index, locations: list[str], states: list[str]) -> list[str]:
+    """The one under a usual key, unless that is a few numbers; or else what an optimizer trains."""
+    usual = _list_usual_keys(locations)
+    if len(usual) == 1 and Candidate(index, usual[0]).has_layers():
+        return usual
+    optimized = [at for at in _list_optimized(index, states) if at in locations]
+    return (
+        usual if len(usual) == 1 and not _is_outweighed(index, usual[0], optimized) else optimized
+    )
+
+
+def _is_outweighed(index: Index, location: str, optimized: list[str]) -> bool:
+    return any(is_few_numbers(Candidate(index, location), Candidate(index, at)) for at in optimized)
 
 
 def _is_free(location: str, states: list[str]) -> bool:
@@ -117,7 +176,9 @@ def _is_free(location: str, states: list[str]) -> bool:
 
 
 def _list_usual_keys(locations: list[str]) -> list[str]:
-    usual = [at for at in locations if last(at) in _JAX_KEYS and at.count(".") < _JAX_DEPTH]
+    usual = [
+        at for at in locations if last(at) in keywords.JAX_MODELS and at.count(".") < _JAX_DEPTH
+    ]
     return [at for at in usual if parent(at) not in usual]
 
 

@@ -1,4 +1,4 @@
-"""Part of the decision: what to tell whoever takes weights that are right, and may surprise."""
+"""What to tell whoever takes weights that are right, and may surprise."""
 
 from collections.abc import Iterator
 
@@ -6,10 +6,9 @@ from jax_ema._base import keywords
 from jax_ema._base.errors import listing
 from jax_ema._files.formats import folder_format
 from jax_ema._files.index import values
-from jax_ema._files.index.candidates import Candidate
 from jax_ema._files.index.values import Likeness
 from jax_ema._files.layouts.claims import Ground, Sole
-from jax_ema._files.reading.checks import idleness
+from jax_ema._files.reading.checks import advice, idleness
 from jax_ema._files.reading.decision import merging
 from jax_ema._files.reading.result import Average, Decision
 
@@ -42,13 +41,18 @@ def for_average(average: Average) -> list[str]:
 def for_ground(average: Average) -> Iterator[str]:
     """Why it is taken for an average, if that is no proof."""
     ground, copies = average.claim.ground, average.copies
-    if ground in _BY_GROUND and not average.is_sure:
+    if average.is_sure or ground not in _BY_GROUND:
+        return
+    if ground is not Ground.AVERAGE_WORD or average.measured.likeness is not Likeness.NEAR:
         yield _BY_GROUND[ground].format(average=copies.average, trained=copies.trained)
 
 
 def for_taking(decision: Decision, average: Average, name: str | None) -> Iterator[str]:
     """What the caller may have meant instead. It reads all of a repeat that was only sampled."""
-    rivals = [k for k, other in decision.averages.items() if other is not average and other.is_sure]
+    others = {k: other for k, other in decision.averages.items() if other is not average}
+    rivals = [
+        k for k, one in others.items() if one.is_sure or one.claim.ground is Ground.AVERAGE_WORD
+    ]
     for repeat, factor in average.unproven:
         if not values.are_equal(*merging.align(average, repeat), factor):
             rivals.append(repeat.name)
@@ -70,11 +74,30 @@ def for_usual(decision: Decision, usual: Sole) -> list[str]:
         return [f"taking {usual.weights}, but {average.claim.gap}"]
     if average.copies.trained is None or average.claim.ground is Ground.FILE_NAME:
         return []  # The caller has chosen a file, and gets what is in it.
+    if average.inside == "model" and not _is_called_so(average):
+        return []  # It is most likely a layer, or a layer's state.
     if average.measured.likeness is Likeness.ALIEN:
         return [f"taking {usual.weights}. {stored} is named as an average, and is nothing like it."]
     return [
         f"taking {usual.weights} by its name. The average is probably {stored}, which ema() "
         "(--weights ema) gives."
+    ]
+
+
+def _is_called_so(average: Average) -> bool:
+    claim = average.claim
+    return (
+        claim.ground is Ground.EMA_WORD or claim.is_named_pair
+    ) and average.copies.model.has_layers()
+
+
+def for_probable(average: Average) -> list[str]:
+    """How to take an average that a plain request passes over."""
+    if average.is_sure or average.claim.gap or average.copies.trained is None:
+        return []
+    return [
+        f"{average.copies.average} may be an average of {average.copies.trained}. A plain request "
+        "passes it over, and ema() (--weights ema) takes it."
     ]
 
 
@@ -86,7 +109,7 @@ def for_rivals(usual: Sole) -> list[str]:
     copies = " and ".join(map(str, (usual.weights, *usual.rivals)))
     return [
         f"{copies} are near copies of one model, and nothing says which is an average. If it is "
-        f"{usual.rivals[0]}, pass {write_flags(usual.rivals[0], usual.weights)}"
+        f"{usual.rivals[0]}, pass {advice.write_layout(ema=usual.rivals[0], online=usual.weights)}."
     ]
 
 
@@ -114,8 +137,3 @@ def _list_unopened(decision: Decision) -> Iterator[str]:
         is_lost = why.startswith((folder_format.UNREADABLE, folder_format.EMPTY))
         if (is_lost and keywords.says_ema(name)) or (is_broken and not decision.averages):
             yield f"{name} was not opened, because {why}"
-
-
-def write_flags(average: Candidate, trained: Candidate) -> str:
-    layout = {"ema": str(average), "online": str(trained)}
-    return f"layout={layout} (--ema-at {layout['ema']!r} --online-at {layout['online']!r})."

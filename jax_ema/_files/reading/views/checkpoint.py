@@ -3,15 +3,18 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from jax_ema._base import keywords
 from jax_ema._base.errors import CheckpointError, listing, warn
 from jax_ema._base.weights.weights import Weights
 from jax_ema._files.index import siblings
-from jax_ema._files.layouts.claims import Bookkeeping, Sole
+from jax_ema._files.index.locations import last
+from jax_ema._files.layouts.claims import Bookkeeping, Ground, Sole
 from jax_ema._files.optimizers import optimizer_states
-from jax_ema._files.reading.checks import batch_statistics, debiasing, refusals
+from jax_ema._files.reading.checks import advice, batch_statistics, debiasing, refusals
 from jax_ema._files.reading.checks.batch_statistics import Buffers
 from jax_ema._files.reading.result import Average, Decision
 from jax_ema._files.reading.views import cautions, parts, weight_facts
@@ -79,6 +82,9 @@ class Checkpoint:
             CheckpointError: The file has no such average, does not say which copy it is, or shows
                 that it may be wrong.
         """
+        return self._take_average(name, buffers, self._decision.stated.decay)
+
+    def _take_average(self, name: str | None, buffers: Buffers, decay: float | None) -> Weights:
         if buffers not in ("stored", "online", None):
             raise ValueError(f'buffers must be "stored" or "online", not {buffers!r}.')
         average = self._decision.get_average(name)
@@ -88,17 +94,20 @@ class Checkpoint:
         if buffers == "online" and average.copies.trained is None:
             raise self._explain_lack_of_trained(average)
         with self._name_errors():
-            tensors = debiasing.correct(average, self._decision.stated.decay)
+            tensors = debiasing.correct(average, decay)
             if saved := average.claim.saved:
                 tensors = tensors | networks.take_undecided(saved.whole, saved.pieces)
             tensors = batch_statistics.choose(average, tensors, buffers)
             weights = weight_facts.of_pair(self._decision, average, "ema", tensors)
             warnings = cautions.for_average(average)
+        self._refuse(refusals.for_tensors(self._decision, average.copies.average, weights, "ema"))
         self._warn([*warnings, *cautions.for_taking(self._decision, average, name)])
         return weights
 
     def online(self, name: str | None = None) -> Weights:
         """The trained weights, under the same names as `ema` gives.
+
+        Without `name`, a state dict stays whole though a part of it is a probable average.
 
         Args:
             name: The average whose model is meant, where there are several.
@@ -109,7 +118,8 @@ class Checkpoint:
         Raises:
             CheckpointError: The file is not known to hold trained weights.
         """
-        decision, usual = self._decision, self._decision.usual
+        decision = self._decision if name else self._decision.without_layers()
+        usual = decision.usual
         average = decision.idle.get(name or "") or decision.get_average(name)
         if average is None:
             assert usual is not None
@@ -122,6 +132,7 @@ class Checkpoint:
             self._refuse(refusals.for_trained(decision, average))
         with self._name_errors():
             weights = weight_facts.of_pair(self._decision, average, "online", average.names.trained)
+        self._refuse(refusals.for_tensors(decision, average.copies.trained, weights, "online"))
         goes_against_keys = usual is not None and usual.weights.is_same(average.copies.average)
         self._warn(cautions.for_ground(average) if goes_against_keys else ())
         return weights
@@ -167,6 +178,11 @@ class Checkpoint:
             return self
         return Checkpoint(dataclasses.replace(decision, averages={}, default=None))
 
+    def _without_layers(self) -> "Checkpoint":
+        """The checkpoint, less the probable averages that may be a model's layers."""
+        decision = self._decision.without_layers()
+        return self if decision is self._decision else Checkpoint(decision)
+
     def _with_idle(self) -> "Checkpoint":
         """The checkpoint, in which a lone average that never acted counts as one."""
         decision = self._decision
@@ -186,8 +202,11 @@ class Checkpoint:
 
     def _is_trained(self, usual: Sole) -> bool:
         """An optimizer shows it, and so does an average beside them, even a damaged one."""
-        if usual.role == "online" or optimizer_states.locate(self._decision.index):
+        decision = self._decision
+        if usual.role == "online" or any(a.claim.is_named_pair for a in decision.averages.values()):
             return True
+        if optimizer_states.locate(decision.index):
+            return not keywords.says_average(last(usual.weights.location))
         return refusals.for_usual(self._decision, usual) is not None
 
     def _get_bookkeeping(self, name: str | None) -> Bookkeeping:
@@ -207,9 +226,11 @@ class Checkpoint:
 
     def _take_usual(self, usual: Sole) -> Weights:
         if usual.refusal:
-            raise CheckpointError(usual.refusal)
+            probable = map(cautions.for_probable, self._decision.averages.values())
+            raise CheckpointError("\n".join(itertools.chain([usual.refusal], *probable)))
         with self._name_errors():
             weights = weight_facts.of_sole(self._decision, usual)
+        self._refuse(refusals.for_tensors(self._decision, usual.weights, weights, "online"))
         self._warn(cautions.for_usual(self._decision, usual))
         return weights
 
@@ -225,10 +246,17 @@ class Checkpoint:
         if saved and len(saved.pieces[0].networks) > 1:
             cause = networks.explain_undecided(saved.whole, saved.pieces[0])
             return CheckpointError(f"{self.path}: {cause}")
+        stored = average.copies.average
+        if average.claim.ground is Ground.FILE_NAME:
+            return CheckpointError(
+                f"{self.path} may have no trained weights: its name calls its only model an "
+                f"average. If that is the trained one, pass {advice.write_layout(online=stored)}."
+            )
         older = (a.candidate for a in average.claim.asides if a.role == "other")
         return CheckpointError(
             f"{self.path} has no trained weights, only an average. {_NAME_THEM}"
             + listing("these are not known to be the trained weights", map(str, older))
+            + advice.list_near_copies(stored)
         )
 
     def _explain_lack_of_average(self) -> CheckpointError:
@@ -242,11 +270,13 @@ class Checkpoint:
         if usual.role == "online":
             return CheckpointError(
                 f"{self.path} has no average, only trained weights. {_NAME_THEM}"
+                + advice.list_near_copies(usual.weights)
             )
         return CheckpointError(
             f"{self.path} does not say whether its weights are averaged or trained. "
             "Omit --weights, or in Python take them with weights()."
             + listing("these lie beside it", siblings.list_averages(self._decision.index))
+            + advice.list_near_copies(usual.weights)
         )
 
     @contextlib.contextmanager

@@ -60,7 +60,7 @@ class _Account:
 
 
 def divide(decision: Decision) -> list[Part]:
-    whole = decision.index.whole
+    decision, whole = decision.without_layers(), decision.index.whole
     account = _Account(whole)
     for aside in _list_decided(decision):
         account.enter(aside.candidate, aside.role, aside.reason)
@@ -166,6 +166,6 @@ def _explain(rest: Candidate, decision: Decision) -> tuple[PartRole, str]:
         is_copy = known.role in ("ema", "online") and theirs.keys() == rest.bare.keys()
         if is_copy and values.samples_agree(theirs, rest.bare):
             return known.role, f"A sample of its values is the same as in {known.candidate}."
-    if any(name.endswith(("weight", "kernel", ".w")) for name in rest.tensors):
+    if rest.has_layers():
         return "weights", "It is another model, or another copy of this one."
     return "other", "It is not known what this is."

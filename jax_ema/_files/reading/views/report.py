@@ -30,7 +30,7 @@ def make(ckpt: Checkpoint) -> dict[str, Any]:
     found: dict[str, Any] = {"copies": [], "warnings": [], "needs_like": False}
     for name, average in decision.averages.items():
         _add_average(found, decision, name, average)
-    if not averages:
+    if not decision.without_layers().averages:
         _add_usual(found, decision)
     found["warnings"] += cautions.for_file(decision)
     found["warnings"] += [average.idle for average in decision.idle.values()]
@@ -50,18 +50,18 @@ def make(ckpt: Checkpoint) -> dict[str, Any]:
         "optimizers": list(map(_describe_optimizer, optimizers)),
         "chain": _write_chain(decision, optimizers, preset, main),
         "components": index.whole.contents.components,
-        "is_tentative": bool(averages) and not any(average.is_sure for average in averages),
+        "is_tentative": decision.usual is not None and bool(decision.without_layers().averages),
     }
 
 
 def _add_average(found: dict[str, Any], decision: Decision, name: str, average: Average) -> None:
     copies, names, clean = average.copies, average.names, None
     try:
-        if cause := refusals.for_average(decision, average):
-            found["warnings"].append(cause)
+        cause = refusals.for_average(decision, average) or refusals.for_trained(decision, average)
+        found["warnings"] += [cause] if cause else []
         if copies.trained and not copies.is_exchanged:
             names.require_fit(names.averaged, names.trained)
-        found["warnings"] += cautions.for_average(average)
+        found["warnings"] += [*cautions.for_average(average), *cautions.for_probable(average)]
         clean = names.trained or names.averaged
         batch_statistics.choose(average, debiasing.correct(average, decision.stated.decay), None)
     except CheckpointError as error:

@@ -16,9 +16,10 @@ from jax_ema._files.index import nesting
 from jax_ema._files.index.candidates import Candidate
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import is_within_any, last, relative
+from jax_ema._files.layouts import holders
 from jax_ema._files.layouts.claims import Sole
 from jax_ema._files.optimizers import optimizer_states
-from jax_ema._files.reading.naming import name_recovery
+from jax_ema._files.reading.naming import name_recovery, nameless_lists
 from jax_ema._files.reading.naming.model_names import Names
 from jax_ema._files.reading.naming.name_recovery import NamedCopies
 from jax_ema._files.reading.proposals import metadata
@@ -42,6 +43,12 @@ def of_sole(decision: Decision, sole: Sole) -> Weights:
 
 def name_sole(sole: Sole, like: Names | None) -> Tensors:
     like = like or read_stored_names(sole.weights.index)
+    if (
+        like
+        and holders.is_list(sole.weights)
+        and not sole.weights.tensors.keys() <= like.tensors.keys()
+    ):
+        return nameless_lists.name_list(sole.weights.require_whole(), Names({}, None), like)
     return name_recovery.remove_wrappers(sole.weights, like.tensors if like else None)
 
 
@@ -236,10 +243,10 @@ def _omits_floats(averaged: Collection[str], tensors: Tensors) -> bool:
 
 def _list_optimized(model: Candidate, tensors: Tensors) -> _Parameters | None:
     """The parameters of the file's only optimizer. Any others are buffers, or are frozen."""
-    states = optimizer_states.locate(model.index)
-    if len(states) != 1:
+    optimizers = optimizer_states.read_all(model.index)
+    if len(optimizers) != 1 or len(optimizer_states.locate(model.index)) != 1:
         return None
-    shapes = optimizer_states.read(model.index, states[0]).shapes()
+    shapes = optimizers[0].shapes()
     pool = order.possible_parameters(tensors)
     if len(shapes) == len(pool):
         return _Parameters(pool, True)

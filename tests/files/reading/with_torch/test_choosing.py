@@ -114,8 +114,6 @@ FOUND = {
     "a field of each entry": {"params": {k: {"value": P[k], "ema": E[k]} for k in P}},
     "a field beside moments": {"model": P, "stats": {k: {"ema": E[k], "m": 0 * E[k]} for k in P}},
     "a list of one": {"model": P, "emas": [E]},
-    "a glued word": {"net": P, "emanet": E},
-    "glued at the end": {"net": P, "netema": E},
     "a table of names": {"model": P, "ema": {"shadow": renamed(E, "{f}"), "names": TABLE}},
     "a wrapper's list": {"model": P, "opt": {"opt": OPT, "ema": tuple(E.values()), "decay": 0.9}},
     "a wrapper's slot": {"model": P, "opt": {"inner": with_slot("ema", E)}},

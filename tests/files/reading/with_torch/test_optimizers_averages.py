@@ -85,14 +85,19 @@ def test_a_wrapper_that_stores_no_mode_is_not_guessed(tmp_path):
         jax_ema.read(tmp_path / "run.pt").ema()
 
 
-@pytest.fixture(scope="module")
-def keras_run(tmp_path_factory):
-    """Its folder, and the average and the trained weights at the last save."""
-    folder, seen = tmp_path_factory.mktemp("keras"), {}
+def import_keras(folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(os.environ, "KERAS_BACKEND", "jax")
         patch.setitem(os.environ, "KERAS_HOME", str(folder / "home"))
         import keras
+    return keras
+
+
+@pytest.fixture(scope="module")
+def keras_run(tmp_path_factory):
+    """Its folder, and the average and the trained weights at the last save."""
+    folder, seen = tmp_path_factory.mktemp("keras"), {}
+    keras = import_keras(folder)
     keras.utils.set_random_seed(0)
     layers = [
         keras.layers.Dense(8, name="a"),
@@ -132,3 +137,41 @@ def test_kerass_own_files_are_called_unsupported(keras_run, name):
     with pytest.raises(CheckpointError, match="Keras") as error:
         jax_ema.read(keras_run[0] / name)
     assert "damaged" not in str(error.value) and "PyTorch" not in str(error.value)
+
+
+@pytest.mark.usual_cases("Adam", "SGD")
+@pytest.mark.parametrize("kind", ["Adam", "AdamW", "SGD", "RMSprop", "Lion", "Nadam", "Lamb"])
+def test_kerass_swap_for_an_epochs_end_is_noticed(tmp_path, kind):
+    keras, seen = import_keras(tmp_path), []
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Dense(16, "tanh", name="a"), keras.layers.Dense(4, name="b")]
+    model = keras.Sequential([keras.Input((8,)), *layers], name="net")
+    options = {"momentum": 0.9} if kind in ("SGD", "RMSprop") else {}
+    optimizer = getattr(keras.optimizers, kind)(0.003, use_ema=True, ema_momentum=0.9, **options)
+    model.compile(optimizer, "mse")
+
+    def record(*_):
+        copies = (optimizer._model_variables_moving_average, model.trainable_variables)
+        seen.append([np.array(variables[0]) for variables in copies])
+
+    def save_to(name):
+        return keras.callbacks.OrbaxCheckpoint(
+            tmp_path / name, save_on_background=False, max_to_keep=9
+        )
+
+    callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=record), save_to("plain")]
+    callbacks += [keras.callbacks.SwapEMAWeights(swap_on_epoch=True), save_to("swapped")]
+    x = np.random.default_rng(0).normal(size=(128, 8))
+    model.fit(x, np.sin(x[:, :4]), batch_size=8, epochs=3, verbose=0, callbacks=callbacks)
+
+    with pytest.raises(CheckpointError, match="exchanged=True"):
+        jax_ema.read(tmp_path / "swapped", step=1).ema()
+    for name, exchanged in {"plain": None, "swapped": True}.items():
+        ckpt = jax_ema.read(tmp_path / name, step=1, exchanged=exchanged)
+        np.testing.assert_equal(
+            [ckpt.ema()["net.a.kernel"], ckpt.online()["net.a.kernel"]], seen[1]
+        )
+    final = jax_ema.read(tmp_path / "swapped")  # The last epoch leaves the average in both places.
+    np.testing.assert_array_equal(final.ema()["net.a.kernel"], seen[2][0])
+    with pytest.raises(CheckpointError, match="no trained weights"):
+        final.online()

@@ -125,17 +125,6 @@ def test_an_average_from_another_start_is_refused(read):
     assert_equal(read(tree, layout={"ema": "ema", "online": "model"}).ema(), stranger)
 
 
-def test_an_average_that_started_at_zero_is_debiased(read):
-    tree = {"model": P, "ema": {k: t * (1 - 0.995**30) for k, t in E.items()}, "opt": OPT}
-    with pytest.raises(CheckpointError, match="Pass decay="):
-        read(tree).weights()
-    with pytest.raises(CheckpointError, match=r"30 updates at a decay of 0\.9 "):
-        read(tree, decay=0.9).ema()
-    found = read(tree, decay=0.995).ema()
-    for name, tensor in E.items():
-        np.testing.assert_allclose(found[name], tensor, rtol=1e-6)
-
-
 def test_statistics_that_were_never_updated(read):
     model = layers(nn.BatchNorm1d(12))
     average, _ = train_with_average(model)

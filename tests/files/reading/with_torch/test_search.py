@@ -146,11 +146,12 @@ def test_names_that_the_values_contradict_are_refused(read, cli):
     assert_equal(jax_ema.read("out.pt").ema(), E)
 
 
-def test_buffers_that_were_swapped_in_for_the_save(read):
-    ckpt = read(module(E, renamed(P, "ema_{u}")) | {"opt": OPT})
-    with pytest.warns(EmaWarning, match="changed places"):
-        assert_equal(ckpt.ema(), E)
-    assert_equal(ckpt.online(), P)
+def test_buffers_that_were_swapped_in_for_the_save_need_the_callers_word(read):
+    tree = module(E, renamed(P, "ema_{u}")) | {"opt": OPT}
+    with pytest.raises(CheckpointError, match="exchanged=True"):
+        read(tree).ema()
+    assert_equal(read(tree, exchanged=True).ema(), E)
+    assert_equal(read(tree, exchanged=True).online(), P)
 
 
 def test_a_second_copy_keeps_its_name(read):

@@ -1,0 +1,74 @@
+"""Finds optimizer state that is stored without its settings, by the words of its slots.
+
+LeRobot has `state/0/exp_avg` in a file of its own, and Megatron `optimizer.state.exp_avg.fc.weight`
+among the weights.
+"""
+
+import functools
+from collections.abc import Collection
+
+from jax_ema._base import keywords
+from jax_ema._files.index.index import Index
+from jax_ema._files.index.locations import is_within_any, join, last, list_prefixes
+
+WORDS = frozenset(
+    {
+        *("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_avg_sq_row", "exp_avg_sq_col"),
+        *("exp_avg_var", "exp_avg_diff", "exp_inf", "momentum_buffer", "square_avg", "acc_delta"),
+    }
+)
+_COMPANIONS = frozenset({"step", "grad_avg", "mu_product"})  # These alone show no optimizer.
+_MASTER_COPIES = frozenset({"param", "fp32_param", "main_param", "master_param"})
+_OPTIMIZER_WORDS = frozenset({"opt", "optim", "optimizer", "optimizers"})
+_LOOKS = 4  # A step and some moments come first.
+
+
+def locate(index: Index, known: Collection[str]) -> list[str]:
+    """The outermost subtrees with nothing but slots, apart from the `known` optimizers."""
+
+    @functools.cache
+    def has_only_slots(location: str) -> bool:
+        if last(location) in WORDS or _is_companion(index, location):
+            return True
+        keys = index.groups.get(location)
+        is_plain = keys is not None and location not in index.entries and location not in known
+        return is_plain and all(has_only_slots(join(location, key)) for key in keys or ())
+
+    found: dict[str, None] = {}
+    for word in sorted(WORDS):
+        for slot in (*index.by_leaf.get(word, ()), *index.groups_by_key.get(word, ())):
+            if not is_within_any(slot, known):
+                found[next(filter(has_only_slots, ("", *list_prefixes(slot))))] = None
+    return [at for at in found if at in index.groups and _is_no_layer(index, at)]
+
+
+def are_in(index: Index, location: str) -> bool:
+    """Whether a PyTorch file has slots at a location. Optax's states may use the same words."""
+    names = (join(location, name) for name in index.under(location))
+    return not index.is_jax and any(not WORDS.isdisjoint(name.split(".")) for name in names)
+
+
+def _is_companion(index: Index, location: str) -> bool:
+    """Above other keys, these words may also be a model's."""
+    if last(location) in _COMPANIONS and location in index.entries:
+        return True
+    return last(location) in _COMPANIONS | _MASTER_COPIES and _is_called_optimizer(location)
+
+
+def _is_called_optimizer(location: str) -> bool:
+    return not _OPTIMIZER_WORDS.isdisjoint(keywords.split_words(location))
+
+
+def _is_no_layer(index: Index, location: str) -> bool:
+    """A layer may keep running moments under such words, but not one for each of other weights."""
+    if index.is_state_dict(location) or _is_called_optimizer(location):
+        return True
+    return any(_is_weight_elsewhere(index, name) for name in list(index.under(location))[:_LOOKS])
+
+
+def _is_weight_elsewhere(index: Index, slot: str) -> bool:
+    """Whether a slot's name, less its word, is that of a tensor outside all slots."""
+    weight = join(*(segment for segment in slot.split(".") if segment not in WORDS))
+    namesakes = index.by_leaf.get(last(weight), ()) if "." in weight else ()
+    names = (name for name in namesakes if f".{name}".endswith(f".{weight}"))
+    return any(WORDS.isdisjoint(name.split(".")) for name in names)
