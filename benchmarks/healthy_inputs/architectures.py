@@ -36,7 +36,8 @@ UNBUILT: list[str] = []  # Those that need a package, a download or a setting wi
 def list_trials() -> Iterator[Trial]:
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     logging.getLogger("kernels").setLevel(logging.ERROR)
-    for name, build in (*_list_transformers(), *_list_diffusers()):
+    builders = [*_list_transformers(), *_list_diffusers()]
+    for name, build in builders:
         try:
             with torch.device("meta"), warnings.catch_warnings(action="ignore"):
                 state = build().state_dict()
@@ -45,6 +46,8 @@ def list_trials() -> Iterator[Trial]:
             continue
         if tensors := {k: t for k, t in state.items() if isinstance(t, torch.Tensor)}:
             yield Trial(name, functools.partial(_read_alone_and_with_average, tensors))
+    if len(UNBUILT) > len(builders) / 4:
+        raise RuntimeError(f"{len(UNBUILT)} of {len(builders)} architectures could not be built.")
 
 
 def _list_transformers() -> Iterator[tuple[str, Callable[[], Any]]]:

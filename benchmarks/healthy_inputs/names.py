@@ -34,7 +34,7 @@ _LAYERS_CALLED_EMA = ["ema", "ema_attention", "encoder_ema", "EMABlock", "ema1"]
 _FILE_NAMES = [
     *("epoch=5-loss_ema=0.10.ckpt", "ema_loss=0.31-step=600.ckpt", "val_acc_ema_0.93.pt"),
     *("resnet_with_ema.pth", "vit_ema_baseline_3.pt", "dice_ema_0.85.pt", "cinema.pt"),
-    *("ema_decay=0.999-step=600.ckpt", "run-ema_false.pt", "noema.pt"),
+    *("ema_decay=0.999-step=600.ckpt", "run-ema_false.pt", "noema.pt", "ema_run_3.pt"),
 ]
 
 
@@ -164,6 +164,7 @@ def _list_bare_optimizers(moment: training.Moment) -> Iterator[Trial]:
         "adam.{slot}.{name}",
         "{slot}.{name}",
         "optim.{number}.{slot}",
+        "optimizer.state.{name}.unknown_{slot}",
     ]
     for form in forms:
         slots = {

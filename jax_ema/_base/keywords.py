@@ -31,20 +31,9 @@ _QUANTITY = re.compile(
     r"|loss|losses|norms?"
 )
 # These say that a key holds weights, and not whose.
-_PLAIN_WORDS = frozenset(
-    {
-        "model",
-        "models",
-        "net",
-        "network",
-        "module",
-        "state",
-        "dict",
-        "params",
-        "param",
-        "parameters",
-    }
-    | {"weights", "weight", "flat", "vector", "list", "helper", "hook", "callback"}
+PLAIN_WORDS = frozenset(
+    {"model", "models", "net", "network", "unet", "generator", "module", "state", "dict", "params"}
+    | {"param", "parameters", "weights", "weight", "flat", "vector", "list", "helper", "hook"}
 )
 _BACKUP_WORDS = frozenset({"backup", "collected", "stored", "temp", "orig", "original"})
 
@@ -107,7 +96,7 @@ def says_only_ema(name: str, partner: str = "") -> bool:
 
     `partner` is the key of the trained weights, as `G` for `G_ema`.
     """
-    own = set(split_words(_EMA.sub("_", name))) - _PLAIN_WORDS - set(split_words(partner))
+    own = set(split_words(_EMA.sub("_", name))) - PLAIN_WORDS - set(split_words(partner))
     return says_ema(name) and all(map(_MEANINGS["averaged"].fullmatch, own))
 
 

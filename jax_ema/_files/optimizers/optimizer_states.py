@@ -6,7 +6,7 @@ import dataclasses
 import re
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax_ema._base.errors import CheckpointError, listing
 from jax_ema._base.state_fields import AVERAGES
@@ -24,7 +24,6 @@ OPTAX_FIELDS = {"count", "mu", "nu", "nu_max", "trace", "sum_of_squares", "v", "
 _OPTAX_MOMENT = re.compile(r"(?:.*?\.)??(mu|nu|nu_max|trace|sum_of_squares|v_row)\.(.+)")
 # Each parameter's step is a read of its own, and they nearly always agree.
 _STEPS_READ, _REMOTE_STEPS_READ = 64, 2
-_LOCATED: weakref.WeakKeyDictionary[Index, list[str]] = weakref.WeakKeyDictionary()
 _PLAIN_MARKS = ("exp_avg_lr_1",)  # Fields of a state that are numbers, and no tensors.
 # Each kind, with the fields of its state and the settings that give it away. The first fit counts.
 _KINDS = (
@@ -119,14 +118,29 @@ class Optimizer:
         return stored, tuple(sizes)
 
 
+class _Located(NamedTuple):
+    """Where a file's optimizers are, and which of those are nothing but slots."""
+
+    every: list[str]
+    bare: list[str]
+
+
+_LOCATED: weakref.WeakKeyDictionary[Index, _Located] = weakref.WeakKeyDictionary()
+
+
 def locate(index: Index) -> list[str]:
     """Where the optimizers' states are."""
+    return list(_search(index).every)
+
+
+def _search(index: Index) -> _Located:
     if index not in _LOCATED:
         found = index.holders("param_groups")
         if index.contents.framework != "pytorch":
             found += [_find_chain(at) for at in _list_suspects(index) if _is_optax(index, at)]
-        _LOCATED[index] = keep_outermost([*found, *slot_words.locate(index, found)])
-    return list(_LOCATED[index])
+        bare = slot_words.locate(index, found)
+        _LOCATED[index] = _Located(keep_outermost([*found, *bare]), bare)
+    return _LOCATED[index]
 
 
 def _list_suspects(index: Index) -> list[str]:
@@ -185,13 +199,13 @@ def read_all(index: Index) -> list[Optimizer]:
 
 
 def read(index: Index, location: str) -> Optimizer:
-    stored_groups = _read_groups(index, join(location, "param_groups"))
-    if not stored_groups and slot_words.are_in(index, location):
+    if location in _search(index).bare:
         raise CheckpointError(
             f"{index.path}: the optimizer at {index.show(location)} has its moments without the "
             "groups and settings of a state dict, so it cannot be carried over. To resume with a "
             "new one, pass optimizer=False."
         )
+    stored_groups = _read_groups(index, join(location, "param_groups"))
     if not stored_groups:
         return _read_optax(index, location)
     state, steps = _read_state(index, join(location, "state"))
@@ -348,7 +362,7 @@ def choose(
         found = [read(index, at) for at in dict.fromkeys(given) if at in present]
         is_settled = len(found) == len(given)
     else:
-        whole = [at for at in present if index.has(at, "param_groups")]
+        whole = [at for at in present if at not in _search(index).bare]
         found = _keep_fitting([read(index, at) for at in whole or present], weights)
         is_settled = len(found) == 1 or (len(found) == 2 and includes_muon(found))
     if not is_settled:

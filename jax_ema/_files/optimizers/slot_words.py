@@ -39,13 +39,16 @@ def locate(index: Index, known: Collection[str]) -> list[str]:
         for slot in (*index.by_leaf.get(word, ()), *index.groups_by_key.get(word, ())):
             if not is_within_any(slot, known):
                 found[next(filter(has_only_slots, ("", *list_prefixes(slot))))] = None
-    return [at for at in found if at in index.groups and _is_no_layer(index, at)]
+    located = [at for at in found if at in index.groups and _is_no_layer(index, at)]
+    return located + [at for at in _list_called_so(index) if not is_within_any(at, known)]
 
 
-def are_in(index: Index, location: str) -> bool:
-    """Whether a PyTorch file has slots at a location. Optax's states may use the same words."""
-    names = (join(location, name) for name in index.under(location))
-    return not index.is_jax and any(not WORDS.isdisjoint(name.split(".")) for name in names)
+def _list_called_so(index: Index) -> list[str]:
+    """Below `optimizer.state`, or `optimizer.m` and `optimizer.v`, any words are those of slots."""
+    if index.is_jax:
+        return []
+    called = (at for key in sorted(_OPTIMIZER_WORDS) for at in index.groups_by_key.get(key, ()))
+    return [at for at in called if index.groups[at].keys() in ({"state"}, {"m", "v"})]
 
 
 def _is_companion(index: Index, location: str) -> bool:

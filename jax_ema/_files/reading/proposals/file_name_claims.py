@@ -22,11 +22,10 @@ _SETTING_OR_METRIC = re.compile(
     rf"""(?ix) ema[a-z_]*= | ema[-_]?(?!0\.9)\d+\.\d  # It has a value, which is no decay.
     | ({_METRIC}|with|use)[-_]?ema | ema[-_]({_METRIC}|true|false)"""
 )
-# These say when a file was saved, or that it holds weights.
+# These say when and how a file was saved.
 _IDLE_WORDS = frozenset(
-    {"best", "last", "latest", "final", "epoch", "step", "iter", "checkpoint", "ckpt", "model"}
-    | {"weights", "params", "state", "dict", "pt", "pth", "tar", "bin", "pkl", "safetensors"}
-    | {"msgpack", "npz"}
+    {"best", "last", "latest", "final", "epoch", "step", "iter", "checkpoint", "ckpt", "pt", "pth"}
+    | {"tar", "bin", "pkl", "safetensors", "msgpack", "npz"}
 )
 _MOST_SIBLINGS = 8
 _FOLDER_WORDS = 2  # As in `unet_ema`. A longer name is an experiment's, which says nothing.
@@ -47,12 +46,16 @@ def list_claims(usual: Candidate) -> list[Claim]:
 def _marks_average(name: str, has_optimizer: bool) -> bool:
     """`loss_ema=0.10.ckpt` names a metric. Beside an optimizer, the word must also stand out.
 
-    It does at either end, as in `best_ema.pth`, and not in `vit_ema_baseline.pt`.
+    It does if no word of the run's own follows it: in `vit_ema_best.pth`, not in `ema_run.pth`.
     """
     if _SETTING_OR_METRIC.search(name):
         return False
-    words = [word for word in keywords.split_words(name) if word not in _IDLE_WORDS]
-    return not has_optimizer or "ema" in (*words[:1], *words[-1:])
+    words = [
+        word
+        for word in keywords.split_words(name)
+        if word not in _IDLE_WORDS | keywords.PLAIN_WORDS
+    ]
+    return not has_optimizer or words[-1:] == ["ema"]
 
 
 def _make_claim(copies: Copies, name: str) -> Claim:

@@ -60,7 +60,7 @@ def _locate_words(index: Index) -> list[tuple[str, Ground]]:
 
 def _find_ground(index: Index, location: str) -> Ground | None:
     key = last(location)
-    if optimizer_states.is_beside_flax_optim(index, location):
+    if key in slot_words.WORDS or optimizer_states.is_beside_flax_optim(index, location):
         return None
     if is_within_any(parent(location), optimizer_states.locate(index)):
         return _find_ground_in_optimizer(index, location)

@@ -4,6 +4,9 @@ import copy
 import json
 import re
 
+import jax
+import jax.numpy as jnp
+import optax
 import pytest
 import safetensors.torch
 import torch
@@ -14,7 +17,7 @@ from torch_ema import ExponentialMovingAverage
 from torch_support import assert_equal
 
 import jax_ema
-from jax_ema import CheckpointError, EmaWarning
+from jax_ema import CheckpointError, EmaWarning, pytorch
 
 
 @pytest.fixture
@@ -123,6 +126,28 @@ def test_moments_in_a_file_of_their_own_are_an_optimizers(tmp_path):
     assert_equal(ckpt.ema(), E)
     assert_equal(ckpt.online(), P)
     assert [part.tensors for part in ckpt.parts if part.role == "optimizer"] == [len(moments)]
+
+
+def test_moments_without_their_settings_are_not_resumed_as_if_they_were_none(read):
+    slots = {f"optimizer.state.exp_avg.{k}": OPT["state"][n]["exp_avg"] for n, k in enumerate(P)}
+    ckpt, like = read(P | slots), {name: jnp.asarray(tensor) for name, tensor in P.items()}
+    with pytest.raises(CheckpointError, match="optimizer=False"):
+        pytorch.resume(ckpt, optax.adam(1e-3), like)
+    assert_equal(
+        jax.device_get(pytorch.resume(ckpt, optax.adam(1e-3), like, optimizer=False)[0]), P
+    )
+
+
+def test_a_module_with_an_averaged_child_resumes_whole_or_by_its_locations(read):
+    frozen = {"vae.weight": torch.ones(7, 7)}
+    tree = module(renamed(P, "net.{n}"), renamed(E, "net_ema.{n}"), frozen) | {"opt": OPT}
+    layout = {"ema": "state_dict/net_ema.*", "online": "state_dict/net.*"}
+    tx = optax.chain(optax.adamw(3e-3, weight_decay=0.01), jax_ema.ema(0.9))
+    for named, form, rest in ((None, "net.{n}", frozen), (layout, "{n}", {})):
+        like = {name: jnp.zeros(tensor.shape) for name, tensor in (renamed(P, form) | rest).items()}
+        model, state = pytorch.resume(read(tree, layout=named), tx, like, changed="frozen")
+        assert_equal(jax.device_get(model), renamed(P, form) | rest)
+        assert_equal(jax.device_get(jax_ema.ema_params(state)), renamed(E, form) | rest)
 
 
 def test_a_list_has_no_partner_whose_shapes_differ(read):
