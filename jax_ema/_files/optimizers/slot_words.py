@@ -5,7 +5,7 @@ among the weights.
 """
 
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 
 from jax_ema._base import keywords
 from jax_ema._files.index.index import Index
@@ -25,22 +25,31 @@ _LOOKS = 4  # A step and some moments come first.
 
 def locate(index: Index, known: Collection[str]) -> list[str]:
     """The outermost subtrees with nothing but slots, apart from the `known` optimizers."""
+    slots = (slot for slot in _list_slots(index) if not is_within_any(slot, known))
+    has_only_slots = _make_test(index, known)
+    subtrees = (next(filter(has_only_slots, ("", *list_prefixes(slot)))) for slot in slots)
+    located = [at for at in dict.fromkeys(subtrees) if _is_no_layer(index, at)]
+    return located + [at for at in _list_called_so(index) if not is_within_any(at, known)]
+
+
+def _list_slots(index: Index) -> Iterator[str]:
+    for word in sorted(WORDS):
+        yield from index.by_leaf.get(word, ())
+        yield from index.groups_by_key.get(word, ())
+
+
+def _make_test(index: Index, known: Collection[str]) -> Callable[[str], bool]:
+    """The test remembers its answers, since all the slots of an optimizer share their way down."""
 
     @functools.cache
     def has_only_slots(location: str) -> bool:
         if last(location) in WORDS or _is_companion(index, location):
             return True
-        keys = index.groups.get(location)
-        is_plain = keys is not None and location not in index.entries and location not in known
-        return is_plain and all(has_only_slots(join(location, key)) for key in keys or ())
+        if location in index.entries or location in known:
+            return False
+        return all(has_only_slots(join(location, key)) for key in index.groups[location])
 
-    found: dict[str, None] = {}
-    for word in sorted(WORDS):
-        for slot in (*index.by_leaf.get(word, ()), *index.groups_by_key.get(word, ())):
-            if not is_within_any(slot, known):
-                found[next(filter(has_only_slots, ("", *list_prefixes(slot))))] = None
-    located = [at for at in found if at in index.groups and _is_no_layer(index, at)]
-    return located + [at for at in _list_called_so(index) if not is_within_any(at, known)]
+    return has_only_slots
 
 
 def _list_called_so(index: Index) -> list[str]:
@@ -64,6 +73,8 @@ def _is_called_optimizer(location: str) -> bool:
 
 def _is_no_layer(index: Index, location: str) -> bool:
     """A layer may keep running moments under such words, but not one for each of other weights."""
+    if location not in index.groups:
+        return False
     if index.is_state_dict(location) or _is_called_optimizer(location):
         return True
     return any(_is_weight_elsewhere(index, name) for name in list(index.under(location))[:_LOOKS])

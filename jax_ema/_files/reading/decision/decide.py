@@ -27,8 +27,7 @@ def decide(evidence: Evidence, stated: Stated) -> Decision:
         if sole := next((sole for sole in findings if isinstance(sole, Sole)), None):
             return Decision(index, sole.layout or "", usual=sole, stated=stated)
         found = _accept(evidence.list_last_resorts(), stated, evidence)
-    found = [dataclasses.replace(average, idle=idleness.explain(average)) for average in found]
-    found = [a for a in found if not (a.idle and a.inside)]  # It is a frozen layer.
+    found = _mark_idle(found)
     named = _list_names(found)
     averages = {name: average for name, average in named.items() if not average.idle}
     idle = {name: average for name, average in named.items() if average.idle}
@@ -36,6 +35,12 @@ def decide(evidence: Evidence, stated: Stated) -> Decision:
     layout = _name_layout(evidence, found, default)
     usual = _choose_usual(evidence, list(averages.values()), list(idle.values()))
     return Decision(index, layout, averages, default, usual, stated, idle)
+
+
+def _mark_idle(averages: list[Average]) -> list[Average]:
+    """One that never acted, and is only a probable part of a model, is a frozen layer."""
+    marked = (dataclasses.replace(one, idle=idleness.explain(one)) for one in averages)
+    return [one for one in marked if not (one.idle and one.inside)]
 
 
 def _choose_usual(evidence: Evidence, averages: list[Average], idle: list[Average]) -> Sole | None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 
 from jax_ema._base import keywords, network_keys
 from jax_ema._base.weights import order, wrappers
@@ -50,35 +51,44 @@ class Enclosure:
         return twin.location != self.location and last(twin.location) in keywords.TRAINED
 
     @functools.cached_property
-    def _model(self) -> Candidate:
-        """The dict, less the averages, what holds them, and any optimizer or further dict."""
-        index = self._index
-        copies = [aside.candidate for claim in self.fellows for aside in claim.asides]
-        copies += [claim.copies.average for claim in self.fellows]
-        taken = frozenset[str]().union(*(candidate.full_names for candidate in copies))
+    def _others(self) -> list[str]:
+        """The dict's names, less the pairs, what holds them, and any optimizer or further dict."""
+        index, names = self._index, self._index.under(self.location)
+        if len(names) == len(self.claim.copies.average.entries) + len(
+            self.claim.copies.model.entries
+        ):
+            return []
+        explained = frozenset[str]().union(*(one.full_names for one in self._list_explained()))
         holders = [claim.key for claim in self.fellows if claim.copies.average.only is None]
         apart = [*holders, *optimizer_states.locate(index)]
+        located = {name: join(self.location, name) for name in names}
+        return [
+            name
+            for name, at in located.items()
+            if join(index.base, at) not in explained and not is_within_any(at, apart)
+            if index.is_jax or index.find_container(parent(at)) == self.location
+        ]
 
-        def is_kept(name: str) -> bool:
-            if join(index.base, name) in self.claim.copies.model.full_names:
-                return True
-            is_own = index.is_jax or index.find_container(parent(name)) == self.location
-            return is_own and join(index.base, name) not in taken and not is_within_any(name, apart)
-
-        names = (k for k in index.under(self.location) if is_kept(join(self.location, k)))
-        return Candidate.of_names(index, self.location, names)
+    def _list_explained(self) -> Iterator[Candidate]:
+        yield self.claim.copies.model
+        for claim in self.fellows:
+            yield claim.copies.average
+            yield from (aside.candidate for aside in claim.asides)
 
     @functools.cached_property
     def has_other_weights(self) -> bool:
         """Whether it has a weight that belongs to no pair, and is not tied to one that does."""
+        if not self._others:
+            return False
         twins = [claim.copies.model for claim in self.fellows]
         if self.has_usual_twin:
             twins += filter(_is_called_copy, mirrors.find(self.claim.copies.model))
         paired = {tensor.identity for twin in twins for tensor in twin.tensors.values()}
-        others = {k: t for k, t in self._model.tensors.items() if t.identity not in paired}
+        rest = Candidate.of_names(self._index, self.location, self._others).tensors
+        unpaired = {name: tensor for name, tensor in rest.items() if tensor.identity not in paired}
         if self._index.is_jax:  # A tree also has statistics and whatever else a script has saved.
-            return any(map(order.is_layer_weight, others))
-        return any(map(is_weight, others.values()))
+            return any(map(order.is_layer_weight, unpaired))
+        return any(map(is_weight, unpaired.values()))
 
     def widen(self) -> Copies | None:
         """The copies with the whole dict as the trained weights, if their names allow that."""
@@ -86,7 +96,11 @@ class Enclosure:
         if self._index.is_jax or copies.average.more or copies.scope:
             return None
         scope = wrappers.skeleton(relative(copies.model.location, self.location) + ".").lstrip(".")
-        return dataclasses.replace(copies, trained=self._model, scope=scope)
+        start = join(self._index.base, self.location)
+        kept = {*self._others, *(relative(name, start) for name in copies.model.full_names)}
+        names = filter(kept.__contains__, self._index.under(self.location))
+        whole = Candidate.of_names(self._index, self.location, names)
+        return dataclasses.replace(copies, trained=whole, scope=scope)
 
 
 def _is_called_copy(mirror: Candidate) -> bool:

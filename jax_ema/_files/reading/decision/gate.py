@@ -135,17 +135,26 @@ def _judge_part(average: Average, averages: list[Average]) -> Average | None:
     enclosure = Enclosure.of(average, averages) if claim.ground in _NEEDS else None
     if enclosure is None:
         return average
-    is_called_ema = claim.ground is Ground.EMA_WORD
-    if is_called_ema and _is_trained(average):
+    if claim.ground is not Ground.EMA_WORD:
+        is_layer = enclosure.has_other_weights or claim.ground is Ground.DIRECTION
+        return _enclose(average) if is_layer else _keep_pair(average)
+    if _is_trained(average):
         return None
     if enclosure.has_other_weights:
-        return _judge_among_layers(average, enclosure) if is_called_ema else _enclose(average)
-    if claim.ground is Ground.DIRECTION:
-        return _enclose(average)
-    if enclosure.is_interleaved and not _mirrors_all(average):
-        has_layers = any(map(order.is_layer_weight, average.measured.average))
-        return _enclose(average, "pair") if has_layers and _is_kindred(average) else None
+        return _judge_among_layers(average, enclosure)
+    return _judge_interleaved(average) if enclosure.is_interleaved else _keep_pair(average)
+
+
+def _keep_pair(average: Average) -> Average:
     return average if average.is_sure else _enclose(average, "pair")
+
+
+def _judge_interleaved(average: Average) -> Average | None:
+    """`weight_ema` must stand beside every weight. A quantiser has `embed_ema` beside only some."""
+    if _mirrors_all(average):
+        return _keep_pair(average)
+    has_layers = any(map(order.is_layer_weight, average.measured.average))
+    return _enclose(average, "pair") if has_layers and _is_kindred(average) else None
 
 
 def _judge_among_layers(average: Average, enclosure: Enclosure) -> Average | None:

@@ -123,22 +123,29 @@ def _if_near(claim: Claim) -> Claim | None:
 
 
 def _fit_by_names(claim: Claim, place: Place) -> Claim | None:
-    """One layer mirrors the next. But they are not named as a pair, and their values differ."""
     average, model = claim.copies.average, place.model
-    if (claim.copies.naming != "model" and place.is_beside) or not mirrors.has_most_of(
-        model, average
-    ):
+    if not mirrors.has_most_of(model, average):
         return None
-    is_own_dict = claim.key in average.index.containers and not claim.field
-    is_layouts = claim.ground is Ground.LAYOUT
-    if not (is_own_dict or is_layouts or mirrors.covers(average, model)):
+    if not _stands_apart(claim) and not mirrors.covers(average, model):
         return None  # In a flat dict, `ema.weight` may be a layer's.
-    if place.is_beside:
-        return _with_trained(claim, model) if _is_vouched_for(average, place) else None
-    found = _with_model_around(claim, model)
-    if found.copies.scope and is_layouts:
+    if not place.is_beside:
+        return _fit_mirror(claim, place)
+    is_fit = claim.copies.naming == "model" and _is_vouched_for(average, place)
+    return _with_trained(claim, model) if is_fit else None
+
+
+def _stands_apart(claim: Claim) -> bool:
+    """Whether the average is a dict of its own or a known class's, and so is no layer."""
+    is_own_dict = claim.key in claim.copies.average.index.containers and not claim.field
+    return is_own_dict or claim.ground is Ground.LAYOUT
+
+
+def _fit_mirror(claim: Claim, place: Place) -> Claim | None:
+    """One layer mirrors the next. But they are not named as a pair, and their values differ."""
+    found = _with_model_around(claim, place.model)
+    if found.copies.scope and claim.ground is Ground.LAYOUT:
         return None  # An EMA class holds a whole model, whose names it keeps.
-    return found if is_own_dict and place.hint >= Hint.USUAL else _if_near(found)
+    return found if _stands_apart(claim) and place.hint >= Hint.USUAL else _if_near(found)
 
 
 def _is_vouched_for(average: Candidate, place: Place) -> bool:
@@ -190,8 +197,8 @@ def _fit_in_name_only(claim: Claim, place: Place) -> Claim | None:
     if claim.copies.naming != "model" or place.hint < Hint.USUAL or average.index.is_jax:
         return None
     shared = _count_shared_names(average, model)
-    if claim.key in average.index.containers or claim.ground is Ground.LAYOUT:
-        return _with_trained(claim, model) if shared and not claim.field else None
+    if _stands_apart(claim):
+        return _with_trained(claim, model) if shared else None
     is_most = shared > mirrors.MIRROR_SHARE * len(average.skeletons)
     return _with_trained(claim, model) if is_most and mirrors.covers(average, model) else None
 

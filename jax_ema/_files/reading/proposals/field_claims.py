@@ -5,7 +5,6 @@ and the gate holds them to every weight.
 """
 
 import collections
-import dataclasses
 from collections.abc import Iterable, Iterator
 
 from jax_ema._base import keywords
@@ -71,20 +70,24 @@ def _claim_fields(index: Index, leaves: list[str]) -> Iterator[Claim]:
 def _claim_field(index: Index, field: str, names: list[str], optimizer: str | None) -> Claim | None:
     if any(keywords.meaning(last(parent(name))) for name in names):
         return None  # The entries are averages themselves, as Haiku's batch statistics are.
+    claim = partners.pair(_list_levels(index, field, names, optimizer))
+    return claim if claim.copies.trained and _has_whole_partner(claim.copies) else None
+
+
+def _list_levels(index: Index, field: str, names: list[str], optimizer: str | None) -> list[Claim]:
+    """The field under its entries' names, from each location at which those might begin."""
     is_plain_word = keywords.says_ema(field) and optimizer is None
     ground = Ground.EMA_WORD if is_plain_word else Ground.AVERAGE_WORD
     reason = f"Each weight's entry keeps it as {field}."
-    levels = []
-    for location in _list_common_prefixes(map(parent, names)):
-        if optimizer is None or is_within(location, optimizer):
-            copies = Copies(Candidate(index, location, only=_name_entries(names, location)))
-            levels.append(
-                Claim(copies, location, ground=ground, name=field, reason=reason, field=field)
-            )
-    if levels and optimizer is not None and (grouped := _list_by_groups(index, optimizer, field)):
-        levels[-1] = dataclasses.replace(levels[-1], copies=grouped)
-    claim = partners.pair(levels) if levels else None
-    return claim if claim and claim.copies.trained and _has_whole_partner(claim.copies) else None
+    above = _list_common_prefixes(map(parent, names))
+    locations = [at for at in above if is_within(at, optimizer or "")] or above[-1:]
+    copies = [Copies(Candidate(index, at, only=_name_entries(names, at))) for at in locations]
+    if optimizer is not None:
+        copies[-1] = _list_by_groups(index, optimizer, field) or copies[-1]
+    return [
+        Claim(own, at, ground=ground, name=field, reason=reason, field=field)
+        for own, at in zip(copies, locations, strict=True)
+    ]
 
 
 def _list_by_groups(index: Index, location: str, field: str) -> Copies | None:

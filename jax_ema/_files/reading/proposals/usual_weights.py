@@ -57,12 +57,9 @@ def _list_nested(index: Index, location: str, states: list[str]) -> list[str]:
     nested = [child for child in children if child in index.containers and child not in states]
     if len(nested) < 2:
         return nested
-    models = [one for one in (Candidate(index, at) for at in nested) if _is_model(one)]
-    few = _list_few_numbers(models)
-    # A matrix may be a model's only weight, unless an optimizer is there and does not train it.
-    is_settled = coverage.has_stepped(index) if few else False
-    kept = [one for one in models if one not in few or not (is_settled or _has_only_vectors(one))]
-    return [one.location for one in kept] or nested
+    models = list(filter(_is_model, (Candidate(index, at) for at in nested)))
+    dropped = list(filter(_is_surely_no_model, _list_few_numbers(models)))
+    return [one.location for one in models if one not in dropped] or nested
 
 
 def _is_model(candidate: Candidate) -> bool:
@@ -81,8 +78,10 @@ def is_other_mean(candidate: Candidate, location: str = "") -> bool:
     return len(shapes) < 2 or not holders.is_list(candidate)
 
 
-def _has_only_vectors(candidate: Candidate) -> bool:
-    return all(sum(size > 1 for size in t.shape) < 2 for t in candidate.tensors.values())
+def _is_surely_no_model(few: Candidate) -> bool:
+    """A matrix may be a model's only weight, unless an optimizer is there and does not train it."""
+    has_matrix = any(sum(size > 1 for size in t.shape) > 1 for t in few.tensors.values())
+    return not has_matrix or coverage.has_stepped(few.index)
 
 
 def is_few_numbers(candidate: Candidate, model: Candidate) -> bool:
