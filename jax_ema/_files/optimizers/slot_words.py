@@ -4,12 +4,13 @@ LeRobot has `state/0/exp_avg` in a file of its own, and Megatron `optimizer.stat
 among the weights.
 """
 
-import functools
-from collections.abc import Callable, Collection, Iterator
+import itertools
+from collections.abc import Collection, Iterator
 
 from jax_ema._base import keywords
+from jax_ema._base.weights.tensors import Tensor, Unreadable
 from jax_ema._files.index.index import Index
-from jax_ema._files.index.locations import is_within_any, join, last, list_prefixes
+from jax_ema._files.index.locations import is_within_any, join, last, list_prefixes, parent
 
 WORDS = frozenset(
     {
@@ -25,9 +26,9 @@ _LOOKS = 4  # A step and some moments come first.
 
 def locate(index: Index, known: Collection[str]) -> list[str]:
     """The outermost subtrees with nothing but slots, apart from the `known` optimizers."""
-    slots = (slot for slot in _list_slots(index) if not is_within_any(slot, known))
-    has_only_slots = _make_test(index, known)
-    subtrees = (next(filter(has_only_slots, ("", *list_prefixes(slot)))) for slot in slots)
+    slots = [slot for slot in _list_slots(index) if not is_within_any(slot, known)]
+    mixed = _list_mixed(index, known) if slots else set()
+    subtrees = (next((at for at in ("", *list_prefixes(s)) if at not in mixed), s) for s in slots)
     located = [at for at in dict.fromkeys(subtrees) if _is_no_layer(index, at)]
     return located + [at for at in _list_called_so(index) if not is_within_any(at, known)]
 
@@ -38,18 +39,17 @@ def _list_slots(index: Index) -> Iterator[str]:
         yield from index.groups_by_key.get(word, ())
 
 
-def _make_test(index: Index, known: Collection[str]) -> Callable[[str], bool]:
-    """The test remembers its answers, since all the slots of an optimizer share their way down."""
-
-    @functools.cache
-    def has_only_slots(location: str) -> bool:
-        if last(location) in WORDS or _is_companion(index, location):
-            return True
-        if location in index.entries or location in known:
-            return False
-        return all(has_only_slots(join(location, key)) for key in index.groups[location])
-
-    return has_only_slots
+def _list_mixed(index: Index, known: Collection[str]) -> set[str]:
+    """The locations that hold something else than slots."""
+    tensors = (
+        name for name, value in index.entries.items() if isinstance(value, Tensor | Unreadable)
+    )
+    mixed: set[str] = set()
+    for location in (*known, *itertools.filterfalse(_is_in_slot, tensors)):
+        while location not in mixed:
+            mixed.add(location)
+            location = parent(location)
+    return mixed
 
 
 def _list_called_so(index: Index) -> list[str]:
@@ -60,11 +60,13 @@ def _list_called_so(index: Index) -> list[str]:
     return [at for at in called if index.groups[at].keys() in ({"state"}, {"m", "v"})]
 
 
-def _is_companion(index: Index, location: str) -> bool:
-    """Above other keys, these words may also be a model's."""
-    if last(location) in _COMPANIONS and location in index.entries:
+def _is_in_slot(name: str) -> bool:
+    """Above other keys, `step` and `param` may also be a model's words."""
+    keys = name.split(".")
+    if not WORDS.isdisjoint(keys) or keys[-1] in _COMPANIONS:
         return True
-    return last(location) in _COMPANIONS | _MASTER_COPIES and _is_called_optimizer(location)
+    marked = (n for n, key in enumerate(keys) if key in _COMPANIONS or key in _MASTER_COPIES)
+    return any(_is_called_optimizer(join(*keys[:position])) for position in marked)
 
 
 def _is_called_optimizer(location: str) -> bool:

@@ -11,7 +11,7 @@ from flax.training.train_state import TrainState
 from support import assert_close, assert_same, gradients, mesh_of, train, weights
 
 import jax_ema
-from jax_ema import CheckpointError, EmaWarning, checkpoint
+from jax_ema import CheckpointError, EmaWarning, checkpoint, posthoc
 from jax_ema._files.formats.torch import jax_objects
 
 ADAM = optax.adam(1e-3)
@@ -172,3 +172,17 @@ def test_a_frozen_average_among_runs_that_vmap_has_stacked(tmp_path):
     checkpoint.save(tmp_path / "run", {"average": jax.vmap(run)(jnp.array([0.5, 1.5]))})
     with pytest.raises(CheckpointError, match="above 1"):
         checkpoint.load_ema(tmp_path / "run")
+
+
+def test_stale_statistics_are_taken_at_the_callers_word_in_each_call(tmp_path):
+    statistics = {"mean": jnp.zeros(8), "var": jnp.ones(8), "scale": jnp.arange(8.0)}
+    for step in (10, 20):
+        average = {"norm": statistics} | moved(weights(), step / 1000)
+        checkpoint.save(tmp_path / str(step), {"ema_params": average, "step": step})
+    with pytest.raises(CheckpointError, match='buffers="stored"'):
+        checkpoint.load_ema(tmp_path)
+    assert_same(checkpoint.load_ema(tmp_path, buffers="stored"), average)
+    with pytest.raises(CheckpointError, match='buffers="stored"'):
+        posthoc.read(tmp_path, decay=0.9)
+    found = posthoc.weights(posthoc.read(tmp_path, decay=0.9, buffers="stored"), 0.9)
+    np.testing.assert_allclose(found["scale"], average["scale"], rtol=1e-5)

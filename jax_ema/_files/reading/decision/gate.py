@@ -48,9 +48,8 @@ def admit(average: Average, evidence: Evidence) -> Average | None:
     if likeness not in sure | probable or _is_contradicted(average, evidence):
         return None
     needs_pair = claim.ground is Ground.AVERAGE_WORD and not keywords.says_ema(_get_word(average))
-    return (
-        average if likeness in sure and (claim.is_named_pair or not needs_pair) else _doubt(average)
-    )
+    is_sure = likeness in sure and (claim.is_named_pair or not needs_pair)
+    return average if is_sure else _doubt(average)
 
 
 def _doubt(average: Average) -> Average:
@@ -121,7 +120,7 @@ def _may_be_layer(average: Average, evidence: Evidence) -> bool:
 
 def _is_among_layers(index: Index, key: str) -> bool:
     """In a JAX tree, a layer called `ema` is a dict as an average is. `ema_params` is no layer."""
-    if not set(keywords.split_words(last(key))).isdisjoint(keywords.TRAINED):
+    if not keywords.PLAIN_WORDS.isdisjoint(keywords.split_words(last(key))):
         return False
     states = optimizer_states.locate(index)
     beside = (at for at in index.subgroups(parent(key)) if not holds_any(at, (key, *states)))
@@ -181,6 +180,5 @@ def _mirrors_all(average: Average) -> bool:
     lacking = [name for name in order.possible_parameters(trained) if name not in averaged]
     if not lacking or coverage.trains_just(average.copies.average):
         return True
-    return any(map(order.is_layer_weight, averaged)) and not any(
-        map(order.is_layer_weight, lacking)
-    )
+    has_layers, lacks_layers = (any(map(order.is_layer_weight, own)) for own in (averaged, lacking))
+    return has_layers and not lacks_layers

@@ -150,6 +150,11 @@ def test_a_module_with_an_averaged_child_resumes_whole_or_by_its_locations(read)
         assert_equal(jax.device_get(jax_ema.ema_params(state)), renamed(E, form) | rest)
 
 
+def test_a_slots_word_may_lie_as_deep_as_a_name_can(read):
+    state = P | {"a." * 398 + "exp_avg": torch.ones(2)}
+    assert_equal(read(state).weights(), state)
+
+
 def test_a_list_has_no_partner_whose_shapes_differ(read):
     shadows = {"decay": 0.9, "num_updates": 30, "shadow_params": list(E.values())}
     ckpt = read({"model": nn.Linear(7, 7).state_dict(), "policy": P, "ema": shadows})
