@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Collection, Iterator
 
 from jax_ema._base import keywords
+from jax_ema._base.weights import order
 from jax_ema._base.weights.tensors import Tensor, Unreadable
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import is_within_any, join, last, list_prefixes, parent
@@ -57,7 +58,33 @@ def _list_called_so(index: Index) -> list[str]:
     if index.is_jax:
         return []
     called = (at for key in sorted(_OPTIMIZER_WORDS) for at in index.groups_by_key.get(key, ()))
-    return [at for at in called if index.groups[at].keys() in ({"state"}, {"m", "v"})]
+    found = [at for at in called if index.groups[at].keys() in ({"state"}, {"m", "v"})]
+    weights = _list_layer_weights(index, apart=frozenset(found)) if found else set()
+    return [at for at in found if not _has_own_layers(index, at, weights)]
+
+
+def _list_layer_weights(index: Index, apart: frozenset[str]) -> set[str]:
+    """The shortened names of those that lie outside some locations."""
+    names = (
+        n for leaf in filter(order.is_layer_weight, index.by_leaf) for n in index.by_leaf[leaf]
+    )
+    return {_shorten(name) for name in names if apart.isdisjoint(list_prefixes(name))}
+
+
+def _has_own_layers(index: Index, location: str, weights: set[str]) -> bool:
+    """A slot such as `opt.m.fc.weight` is named after one of the `weights`. `opt.m.weight` is not.
+
+    In a file with no other layer, nothing tells the two apart.
+    """
+    if index.is_state_dict(location) or not weights:
+        return False
+    own = [_shorten(name) for name in index.under(location) if order.is_layer_weight(name)]
+    return bool(own) and not any(name in weights or last(name) in weights for name in own)
+
+
+def _shorten(name: str) -> str:
+    """A weight's own key and its layer's, which no prefix changes."""
+    return join(*name.split(".")[-2:])
 
 
 def _is_in_slot(name: str) -> bool:

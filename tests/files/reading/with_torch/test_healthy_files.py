@@ -20,15 +20,6 @@ import jax_ema
 from jax_ema import CheckpointError, EmaWarning, pytorch
 
 
-@pytest.fixture
-def read(cli):
-    def save_and_read(tree, name="file.pt", **options):
-        torch.save(tree, name)
-        return jax_ema.read(name, **options)
-
-    return save_and_read
-
-
 def judge_all(found, folder):
     verdicts = {}
     for number, trial in enumerate(found):
@@ -126,6 +117,21 @@ def test_moments_in_a_file_of_their_own_are_an_optimizers(tmp_path):
     assert_equal(ckpt.ema(), E)
     assert_equal(ckpt.online(), P)
     assert [part.tensors for part in ckpt.parts if part.role == "optimizer"] == [len(moments)]
+
+
+@pytest.mark.parametrize(
+    "layers", [("opt.m", "opt.v"), ("optimizer.state",), ("a.opt.state.gate", "b.opt.state.gate")]
+)
+def test_layers_that_are_named_like_an_optimizer_stay_in_the_model(read, layers):
+    own = {f"{at}.{k}": v for at in layers for k, v in nn.Linear(8, 8).state_dict().items()}
+    assert_equal(read(P | own).weights(), P | own)
+
+
+@pytest.mark.parametrize("slots", [("opt.m", "opt.v"), ("optimizer.state.velocity",)])
+@pytest.mark.parametrize("model", [P, nn.Linear(8, 8).state_dict()], ids=["layers", "one layer"])
+def test_slots_under_unknown_words_are_known_by_the_weights_names(read, model, slots):
+    moments = {f"{at}.{k}": torch.rand_like(v.float()) for at in slots for k, v in model.items()}
+    assert_equal(read(dict(model) | moments).weights(), model)
 
 
 def test_moments_without_their_settings_are_not_resumed_as_if_they_were_none(read):

@@ -22,15 +22,6 @@ from jax_ema import CheckpointError, EmaWarning
 X = torch.randn(16, 5, generator=torch.Generator().manual_seed(0))
 
 
-@pytest.fixture
-def read(cli):
-    def save_and_read(tree, name="file.pt", **options):
-        torch.save(tree, name)
-        return jax_ema.read(name, **options)
-
-    return save_and_read
-
-
 def train(model, optimizer, after_step=lambda: None):
     for _ in range(30):
         optimizer.zero_grad()
