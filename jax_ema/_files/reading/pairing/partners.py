@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from jax_ema._base import keywords, network_keys
-from jax_ema._base.weights import order, wrappers
+from jax_ema._base.weights import wrappers
 from jax_ema._files.index import values
 from jax_ema._files.index.candidates import Candidate
 from jax_ema._files.index.locations import is_within, last, relative
@@ -38,7 +38,7 @@ class _Pairing(NamedTuple):
     def rank(self) -> tuple[bool, int, Hint, int]:
         """A namesake comes first, then the closest in the tree, then the best named."""
         location, hint = self.place.model.location, self.place.hint
-        shared = order.shared_start(location.split("."), self.claim.key.split("."))
+        shared, _, _ = network_keys.split_shared(location, self.claim.key)
         usual = keywords.TRAINED.index(last(location)) if hint is Hint.USUAL else 0
         return hint is Hint.NAMESAKE, shared, hint, -usual
 
@@ -50,7 +50,7 @@ _Finder = Callable[[Claim], Iterable[list[Place]]]
 def pair(levels: list[Claim]) -> Claim:
     """The level of an average that has trained weights, with them; or else the likeliest level."""
     likeliest = holders.choose_level(levels)
-    tabled = next(filter(None, map(dot_free.name_from_table, reversed(levels))), [])
+    tabled = _name_from_table(levels)
     named = [*tabled, likeliest, *(level for level in levels if level is not likeliest)]
     search: list[tuple[list[Claim], _Finder, _Fit]] = [
         (named, places.list_for_names, _fit_by_names),
@@ -70,11 +70,16 @@ def pair_with(levels: list[Claim], trained: Candidate) -> Claim:
     likeliest = _with_trained(holders.choose_level(levels), trained)
     if likeliest.copies.naming != "model":
         return likeliest
-    tabled = next(filter(None, map(dot_free.name_from_table, reversed(levels))), [])
+    tabled = _name_from_table(levels)
     named = (c for c in (*levels, *tabled) if _count_shared_names(c.copies.average, trained))
     nameless = (_fit_without_names(level, Place(trained, Hint.NAMESAKE)) for level in levels[::-1])
     found = next(named, None) or next(filter(None, nameless), likeliest)
     return holders.keep_model_scalars(_with_trained(found, trained))
+
+
+def _name_from_table(levels: list[Claim]) -> list[Claim]:
+    """The innermost level that has a table of its real names, under those."""
+    return next(filter(None, map(dot_free.name_from_table, reversed(levels))), [])
 
 
 def _search(level: Claim, groups: Iterable[list[Place]], fit: _Fit) -> Claim | None:

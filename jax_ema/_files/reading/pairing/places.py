@@ -4,8 +4,7 @@ import enum
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jax_ema._base import keywords
-from jax_ema._base.weights import order
+from jax_ema._base import keywords, network_keys
 from jax_ema._files.index.candidates import Candidate
 from jax_ema._files.index.locations import holds_any, is_within, is_within_any, join, last, parent
 from jax_ema._files.layouts.claims import Claim
@@ -46,7 +45,7 @@ def list_without_names(claim: Claim) -> Iterator[list[Place]]:
         for places in list_beside(claim):
             yield [place for place in places if place.hint >= Hint.USUAL]
     is_beside = not claim.copies.average.index.is_jax and not mirrors.find(claim.copies.average)
-    models = _list_whole_models(claim)
+    models = (*_list_rest_of_module(claim), *_list_state_dicts(claim))
     yield [Place(model, _read_hint(model.location, claim.key), is_beside) for model in models]
 
 
@@ -72,17 +71,16 @@ def list_other_fields(claim: Claim) -> Iterator[list[Place]]:
 
 def _read_hint(location: str, key: str) -> Hint:
     """What a location's own keys say for it, as the partner of an average at `key`."""
-    segments = location.split(".")
-    own = segments[order.shared_start(segments, key.split(".")) :]
+    _, own, _ = network_keys.split_shared(location, key)
     if (namesake := keywords.name_partner(last(key))) and namesake in own:
         return Hint.NAMESAKE
-    return Hint.USUAL if segments[-1] in keywords.TRAINED else Hint.NONE
+    return Hint.USUAL if last(location) in keywords.TRAINED else Hint.NONE
 
 
 def _is_fellow_average(location: str, key: str) -> bool:
     """Whether it stands beside the average in a list or a dict of averages, and is no model."""
     segments = location.split(".")
-    shared = order.shared_start(segments, key.split("."))
+    shared, _, _ = network_keys.split_shared(location, key)
     if is_within(location, key) or not any(map(keywords.says_average, segments[:shared])):
         return False
     return _read_hint(join(*segments[: shared + 1]), key) is Hint.NONE
@@ -123,13 +121,12 @@ def _is_marked(mirror: Candidate, key: str) -> bool:
     """Whether its own keys call it another copy."""
     if optimizer_states.is_beside_flax_optim(mirror.index, mirror.location):
         return False
-    segments = mirror.location.split(".")
-    own = segments[order.shared_start(segments, key.split(".")) :]
+    _, own, _ = network_keys.split_shared(mirror.location, key)
     return any(map(keywords.meaning, own))
 
 
-def _list_whole_models(claim: Claim) -> Iterator[Candidate]:
-    """The rest of the module that holds the average; then state dicts, from the nearest."""
+def _list_rest_of_module(claim: Claim) -> Iterator[Candidate]:
+    """The module that holds the average, if one does, less the average."""
     average, key = claim.copies.average, claim.key
     index = average.index
     if average.only is not None and not average.is_renamed:
@@ -137,6 +134,11 @@ def _list_whole_models(claim: Claim) -> Iterator[Candidate]:
         yield Candidate.of_names(index, average.location, rest)
     elif key not in index.containers and parent(key) in index.containers:
         yield Candidate(index, parent(key), (last(key),))
+
+
+def _list_state_dicts(claim: Claim) -> Iterator[Candidate]:
+    """Those that are neither the average nor an optimizer's, from the nearest outward."""
+    index, key = claim.copies.average.index, claim.key
     states = optimizer_states.locate(index)
     for location in filter(None, _walk_outward(key)):
         for child in _list_unmarked(index.subgroups(parent(location))[:_MOST_NEIGHBOURS]):

@@ -22,10 +22,10 @@ _SETTING_OR_METRIC = re.compile(
     rf"""(?ix) ema[a-z_]*= | ema[-_]?(?!0\.9)\d+\.\d  # It has a value, which is no decay.
     | ({_METRIC}|with|use)[-_]?ema | ema[-_]({_METRIC}|true|false)"""
 )
-# These say when and how a file was saved.
-_IDLE_WORDS = frozenset(
-    {"best", "last", "latest", "final", "epoch", "step", "iter", "checkpoint", "ckpt", "pt", "pth"}
-    | {"tar", "bin", "pkl", "safetensors", "msgpack", "npz"}
+# These say what a file holds, and when and how it was saved. They are no run's own.
+_COMMON_WORDS = keywords.PLAIN_WORDS.union(
+    {"best", "last", "latest", "final", "epoch", "step", "iter", "checkpoint", "ckpt", "pt", "pth"},
+    {"tar", "bin", "pkl", "safetensors", "msgpack", "npz"},
 )
 _MOST_SIBLINGS = 8
 _FOLDER_WORDS = 2  # As in `unet_ema`. A longer name is an experiment's, which says nothing.
@@ -50,11 +50,7 @@ def _marks_average(name: str, has_optimizer: bool) -> bool:
     """
     if _SETTING_OR_METRIC.search(name):
         return False
-    words = [
-        word
-        for word in keywords.split_words(name)
-        if word not in _IDLE_WORDS | keywords.PLAIN_WORDS
-    ]
+    words = [word for word in keywords.split_words(name) if word not in _COMMON_WORDS]
     return not has_optimizer or words[-1:] == ["ema"]
 
 
