@@ -15,7 +15,7 @@ from typing import cast
 import numpy as np
 
 from jax_ema._base.errors import ArgumentError, CheckpointError, listing, warn
-from jax_ema._base.weights import sums
+from jax_ema._base.weights import order, sums
 from jax_ema._base.weights.weights import Weights
 from jax_ema._core.decay import Decay, whole
 from jax_ema._files.index import values
@@ -25,8 +25,10 @@ from jax_ema._files.reading.result import Average
 from jax_ema._files.reading.runs import series
 from jax_ema._files.reading.runs.series_steps import Series
 from jax_ema._files.reading.views.checkpoint import Checkpoint
-from jax_ema.posthoc import _counting, _motion
+from jax_ema.posthoc import _counting, _motion, _movement
+from jax_ema.posthoc._mixing import Ends
 from jax_ema.posthoc._motion import Move, Share
+from jax_ema.posthoc._movement import Movement
 from jax_ema.posthoc._profiles import Pace, Profile
 from jax_ema.posthoc._rules import OVERRULE, Track
 from jax_ema.posthoc._runs import ROUNDING, TRAINED, Run, StoredAverage, find_epsilon
@@ -82,7 +84,9 @@ def make_run(run: Series, given: Overrides, counts: list[int] | None = None) -> 
 
     gap = max((move.gap for move in moves.values()), default=1)
     stored = _list_stored(paths, counts, copies, profiles, gap)
-    return Run(stored, _find_pace(stored, list(moves.values())), _has_raw_copies=True)
+    return _add_movement(
+        Run(stored, _find_pace(stored, list(moves.values())), _has_raw_copies=True)
+    )
 
 
 def _list_stored(
@@ -118,6 +122,26 @@ def _find_pace(stored: list[StoredAverage], moves: list[Move]) -> Pace:
     lag = float(np.trapezoid(profile.shares**2, profile.steps))
     start = Move.measure(average.open(), first.open(), lag) if lag > 1 else None
     return _motion.find_pace([one.count for one in trained], moves, start)
+
+
+def _add_movement(run: Run) -> Run:
+    """Samples each copy, in the tensors that change and that the run averaged.
+
+    Layers' weights are preferred to other tensors, which may be buffers that move in other ways.
+    """
+    trained = [one.open().tensors for one in run._stored if one.name == TRAINED]
+    changed = values.list_differing(trained[0], trained[-1]) if trained else []
+    names = list(filter(Ends.of(run, run._stored).is_averaged, (s.name for s in changed)))
+    names = list(filter(order.is_layer_weight, names)) or names
+    if not names:
+        return run
+    stored = [
+        dataclasses.replace(one, sample=_movement.take_sample(one.open(), names))
+        for one in run._stored
+    ]
+    samples = {one.count: one.sample for one in stored if one.name == TRAINED}
+    movement = Movement.measure(samples, run._pace)
+    return dataclasses.replace(run, _stored=stored, _movement=movement)
 
 
 def _name_rules(run: Series, decay: Decays) -> dict[str, Decay | None]:

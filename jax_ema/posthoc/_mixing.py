@@ -38,7 +38,7 @@ class Mixture:
         sums.require_one_model({s.path: w for s, w in zip(stored, sources, strict=True)})
         last = _widen(sources.pop())
         is_mixed = (shares != 0).sum(1).max() > 1
-        ends = _Ends.of(run, stored) if run._has_raw_copies and is_mixed else None
+        ends = Ends.of(run, stored) if run._has_raw_copies and is_mixed else None
         unmixed = {
             name: tensor
             for name, tensor in last.tensors.items()
@@ -83,14 +83,14 @@ def _choose_sources(run: Run, shares: np.ndarray, count: int | None) -> list[int
 
 
 @dataclasses.dataclass(frozen=True)
-class _Ends:
+class Ends:
     """Each copy of the weights, in the first and in the last checkpoint that has a share."""
 
     copies: dict[str, tuple[Weights, Weights]]
     are_apart: bool
 
     @classmethod
-    def of(cls, run: Run, sources: list[StoredAverage]) -> "_Ends":
+    def of(cls, run: Run, sources: list[StoredAverage]) -> "Ends":
         counts = [one.count for one in sources]
         first, last = (
             {one.name: one.open() for one in run._stored if one.count == count}

@@ -4,6 +4,7 @@ import base64
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -81,6 +82,13 @@ class Pace:
     def at(self, steps: np.ndarray) -> np.ndarray:
         stretch = np.searchsorted(self.counts, steps, side="right")
         return np.take(self.rates, stretch, mode="clip")
+
+
+class Grid(NamedTuple):
+    """The steps at which profiles are compared, and for how many steps each stands."""
+
+    steps: np.ndarray
+    widths: np.ndarray
 
 
 class History:

@@ -140,9 +140,7 @@ def fits(run: Run, targets: Sequence[Target], count: int | None) -> list[Fit]:
     wanted = [_profile(run, target, count) for target in targets]
     counts = np.array([stored.count for stored in run._stored]) * (run._scale or 1)
     chosen = _solver.choose(counts, wanted)
-    stored = [run._stored[at] for at in chosen]
-    noise = np.array([one.noise for one in stored])
-    found = _solver.solve([one.profile for one in stored], wanted, noise, run._pace)
+    found = _solver.solve([run._stored[at] for at in chosen], wanted, run._pace, run._movement)
     shares = np.zeros((len(found), len(counts)))
     shares[:, chosen] = [fit.coefficients for fit in found]
     mixed = _list_mixed_counts(run, shares)

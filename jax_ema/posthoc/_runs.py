@@ -4,9 +4,11 @@ import dataclasses
 from collections.abc import Callable, Mapping
 
 import ml_dtypes
+import numpy as np
 
 from jax_ema._base.weights import dtypes
 from jax_ema._base.weights.weights import Weights
+from jax_ema.posthoc._movement import Movement
 from jax_ema.posthoc._profiles import Break, Pace, Profile
 
 TRAINED = "online"  # The name of an ordinary checkpoint's trained weights.
@@ -17,7 +19,8 @@ ROUNDING = 1 / 4  # Rounding to nearest is off by about this much of epsilon.
 class StoredAverage:
     """`noise` is its relative rounding error, and `unknown` is as in `Profile`.
 
-    A profile takes up to 70 kB, so a long run's are not kept.
+    A profile takes up to 70 kB, so a long run's are not kept. `sample` has a few of its values, if
+    the run has a `Movement`.
     """
 
     count: int
@@ -27,6 +30,7 @@ class StoredAverage:
     open: Callable[[], Weights]
     noise: float
     unknown: Mapping[Break, float] = dataclasses.field(default_factory=dict)
+    sample: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0), compare=False)
 
     @property
     def profile(self) -> Profile:
@@ -42,6 +46,7 @@ class Run:
     _scale: int | None = None  # Steps for each unit of the count, where the true steps are unknown.
     _has_raw_copies: bool = False  # Ordinary checkpoints, in which not every tensor is averaged.
     _checks_snapshots: bool = False  # Whether their values are held against one another.
+    _movement: Movement | None = None  # Known only from the trained weights of several checkpoints.
 
     @property
     def averages(self) -> list[tuple[int, str]]:

@@ -12,7 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from jax_ema.posthoc._profiles import EXACT_UP_TO, Pace, Profile
+from jax_ema.posthoc._movement import Movement
+from jax_ema.posthoc._profiles import EXACT_UP_TO, Grid, Pace, Profile
+from jax_ema.posthoc._runs import StoredAverage
 
 _NEGLIGIBLE = 1e-3  # Of the error.
 _LEAST_NOISE = 1e-12  # It keeps the system regular where two profiles are the same.
@@ -57,12 +59,16 @@ def choose(counts: np.ndarray, targets: Sequence[Profile]) -> np.ndarray:
 
 
 def solve(
-    stored: Sequence[Profile], targets: Sequence[Profile], noise: np.ndarray, pace: Pace
+    stored: Sequence[StoredAverage],
+    targets: Sequence[Profile],
+    pace: Pace,
+    movement: Movement | None,
 ) -> list[Fit]:
-    """`noise` is each stored average's relative rounding error, which large shares magnify."""
-    steps, widths = _grid(stored, targets)
-    widths = widths * pace.at(steps)
-    breaks = sorted({cause for profile in stored for cause in profile.unknown})
+    """The shares are the best for a random walk of this pace. `movement` refines their error."""
+    profiles, noise = [one.profile for one in stored], np.array([one.noise for one in stored])
+    grid = _make_grid(profiles, targets)
+    steps, widths = grid.steps, grid.widths * pace.at(grid.steps)
+    breaks = sorted({cause for profile in profiles for cause in profile.unknown})
     scale = np.sqrt([*widths, *(widths[steps < cause.count].sum() for cause in breaks)])
 
     def lay_out(profile: Profile) -> np.ndarray:
@@ -73,32 +79,33 @@ def solve(
         unknown = [profile.unknown.get(cause, 0) for cause in breaks]
         return np.concatenate([profile.at(steps), unknown]) * scale
 
-    basis, wanted = (np.stack(list(map(lay_out, group)), axis=1) for group in (stored, targets))
-    curves = np.stack([profile.at(steps) for profile in stored], axis=1)
+    basis, wanted = (np.stack(list(map(lay_out, group)), axis=1) for group in (profiles, targets))
+    curves = np.stack([profile.at(steps) for profile in profiles], axis=1)
+    samples = np.stack([one.sample for one in stored], axis=1)
 
-    spreads = [_measure_spread(target, steps, widths, pace) for target in targets]
     # The nearest in time come first, so that a narrow average needs only a few files.
-    order = np.argsort([abs(profile.count - targets[0].count) for profile in stored], stable=True)
+    order = np.argsort([abs(one.count - targets[0].count) for one in profiles], stable=True)
     mixes = _mix(basis[:, order], wanted, noise[order])[:, np.argsort(order)]
 
     fits = []
-    for target, goal, shares, spread in zip(targets, wanted.T, mixes, spreads, strict=True):
-        curve = target.at(steps)
+    for target, goal, shares in zip(targets, wanted.T, mixes, strict=True):
+        curve, one_step = target.at(steps), float(pace.at(np.array(target.count - 1)))
+        lag = curve - (steps >= target.count)
+        # The average's expected distance from the trained weights, or else that of one step.
+        spread = math.sqrt(max(widths @ lag**2, one_step))
         gaps = np.abs(curves - curve[:, None]).max(axis=0)
         if gaps.min() < 1e-9:  # A stored average is returned as it is.
             shares, rounding = (np.arange(len(stored)) == gaps.argmin()).astype(float), 0.0
         else:
             shares = _drop_negligible(shares, basis - goal[:, None], spread)
             rounding = float(np.linalg.norm(shares * noise))
-        error = math.hypot(np.linalg.norm(basis @ shares - goal), rounding) / spread
-        fits.append(Fit(shares, error, steps, curve, curves @ shares))
+        fitted, miss = curves @ shares, float(np.linalg.norm(basis @ shares - goal))
+        if movement:
+            excess = movement.find_excess(samples @ shares, fitted, target.count, grid)
+            miss = math.sqrt(movement.expect(fitted - curve, grid))
+            spread = math.sqrt(excess * movement.expect(lag, grid)) or spread
+        fits.append(Fit(shares, math.hypot(miss, rounding) / spread, steps, curve, fitted))
     return fits
-
-
-def _measure_spread(target: Profile, steps: np.ndarray, widths: np.ndarray, pace: Pace) -> float:
-    """The average's expected distance from the trained weights, or else that of one step."""
-    one_step = float(pace.at(np.array(target.count - 1)))
-    return math.sqrt(max(widths @ (target.at(steps) - (steps >= target.count)) ** 2, one_step))
 
 
 def _mix(basis: np.ndarray, wanted: np.ndarray, noise: np.ndarray) -> np.ndarray:
@@ -130,11 +137,11 @@ def _drop_negligible(shares: np.ndarray, offsets: np.ndarray, spread: float) -> 
     return np.asarray(kept / kept.sum())
 
 
-def _grid(stored: Sequence[Profile], targets: Sequence[Profile]) -> tuple[np.ndarray, np.ndarray]:
-    """Sample points, and how many steps each stands for. They crowd where some profile rises."""
+def _make_grid(stored: Sequence[Profile], targets: Sequence[Profile]) -> Grid:
+    """Its steps crowd where some profile rises."""
     end = max(profile.count for profile in stored)
     if end <= EXACT_UP_TO:
-        return np.arange(end), np.ones(end)
+        return Grid(np.arange(end), np.ones(end))
     edges: list[Any] = [
         np.linspace(0, end, 2049).astype(int),
         [p.count for p in (*stored, *targets)],
@@ -142,4 +149,4 @@ def _grid(stored: Sequence[Profile], targets: Sequence[Profile]) -> tuple[np.nda
     for group, budget in ((stored, 3072), (targets, 1024)):
         edges += [profile.quantiles(max(3, budget // len(group))) for profile in group]
     cuts = np.unique(np.concatenate(edges))
-    return (cuts[:-1] + cuts[1:] - 1) / 2, np.diff(cuts).astype(float)
+    return Grid((cuts[:-1] + cuts[1:] - 1) / 2, np.diff(cuts).astype(float))

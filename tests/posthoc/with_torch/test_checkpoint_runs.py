@@ -172,6 +172,29 @@ def test_a_run_without_an_average():
         posthoc.read("run", decay=0.999)
 
 
+TIME = np.linspace(0, 1, len(WALK))[:, None]
+JITTER = np.random.default_rng(1).normal(scale=0.01, size=WALK.shape)
+MOVEMENTS = {
+    "jitter": WALK[0] + JITTER,
+    "jitter and drift": WALK[0] * (1 + 0.1 * TIME) + JITTER,
+    "drift that dies away": WALK + WALK[0] * (TIME + np.sin(np.pi * TIME) / np.pi),
+    "steady drift": WALK + WALK[0] * TIME,
+}
+
+
+@pytest.mark.parametrize("movement", MOVEMENTS)
+@pytest.mark.parametrize("stored", [None, 0.9])
+def test_the_error_is_known_without_a_long_average(movement, stored):
+    history = MOVEMENTS[movement]
+    save(decay=stored, history=history)
+    run = posthoc.read("run", decay=stored)
+    for decay, count in ((0.99, 1200), (0.995, 1200), (0.99, 750)):
+        true = reference(history[: count + 1], decay)
+        found = posthoc.reconstruct(run, decay, count=count, max_error=np.inf)["fc.weight"]
+        error = np.linalg.norm(found.ravel() - true) / np.linalg.norm(history[count] - true)
+        assert 0.5 < posthoc.fit(run, decay, count=count).error / error < 2, (decay, count, error)
+
+
 def test_a_run_that_saved_only_its_average():
     for step in STEPS:
         torch.save({"ema": layer(reference(WALK[: step + 1], 0.999))}, f"run/{step}.pt")
