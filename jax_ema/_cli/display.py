@@ -201,6 +201,6 @@ def _watch(weights: Weights, advance: Callable[[int], object]) -> Weights:
             advance(tensor.nbytes)
             return tensor.load()
 
-        return dataclasses.replace(tensor, load=load, region=None)
+        return dataclasses.replace(tensor, load=load, region=None, parts=None)
 
     return dataclasses.replace(weights, tensors={k: report(t) for k, t in weights.tensors.items()})

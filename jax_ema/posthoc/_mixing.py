@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from jax_ema._base.weights import dtypes, order, progress, sums
+from jax_ema._base.weights import dtypes, order, progress, sums, tensor_sums
 from jax_ema._base.weights.tensors import Tensor, Tensors, cast_lazily
 from jax_ema._base.weights.weights import Weights
 from jax_ema.posthoc._runs import TRAINED, Run, StoredAverage
@@ -56,16 +57,19 @@ class Mixture:
 
     def add_up(self) -> list[dict[str, np.ndarray]]:
         """Each fit's average, from one pass over the files."""
-        results: list[dict[str, np.ndarray]] = [{} for _ in self.shares]
-        for name in progress.track(self.sources[-1].tensors, "Averaging"):
-            if name in self.unmixed:
-                arrays = [self.unmixed[name].load() for _ in results]
-            else:
-                terms = [one.tensors[name] for one in self.sources]
-                arrays = sums.weighted_sums(name, terms, self.shares)
-            for result, array in zip(results, arrays, strict=True):
-                result[name] = array
-        return results
+        names = list(self.sources[-1].tensors)
+        # Only Orbax's arrays are safe to read in threads. One is read while another is added up.
+        is_safe = all(t.region for one in self.sources for t in one.tensors.values())
+        with ThreadPoolExecutor(2) as pool:
+            made = (pool.map if is_safe else map)(self._add_up_tensor, names)
+            arrays = {name: next(made) for name in progress.track(names, "Averaging")}
+        return [{name: arrays[name][row] for name in names} for row in range(len(self.shares))]
+
+    def _add_up_tensor(self, name: str) -> list[np.ndarray]:
+        if name in self.unmixed:
+            return [self.unmixed[name].load() for _ in self.shares]
+        terms = [one.tensors[name] for one in self.sources]
+        return tensor_sums.weighted_sums(name, terms, self.shares)
 
 
 def _widen(weights: Weights) -> Weights:

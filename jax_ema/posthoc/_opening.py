@@ -20,6 +20,8 @@ from jax_ema.posthoc._profiles import Pace, Profile
 from jax_ema.posthoc._records import Snapshot
 from jax_ema.posthoc._runs import ROUNDING, Run, StoredAverage
 
+_KEPT_OPEN = 32  # Snapshots whose indexes stay in memory, for the next pass over them.
+
 
 def read(
     folder: str | os.PathLike[str],
@@ -141,7 +143,7 @@ def _own(folder: Path) -> Run:
 
 
 def _list_averages(course: Iterable[Snapshot]) -> Iterator[StoredAverage]:
-    @functools.lru_cache(1)
+    @functools.lru_cache(_KEPT_OPEN)
     def open_snapshot(snapshot: Snapshot) -> Checkpoint:
         opened = jax_ema.read(snapshot.locate())
         snapshot.read()  # Refuses one that a restart has replaced.

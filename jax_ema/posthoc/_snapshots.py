@@ -166,6 +166,7 @@ class Snapshots:
                 overwrite=True,
                 metadata=record.encode(),
                 before_swap=functools.partial(keeper.make_room, count),
+                compress=False,  # It would save 8%, and take most of the time of every read.
             )
             self._pending, keeper.is_idle = (count, finish), False
 

@@ -1,4 +1,4 @@
-"""Weighted sums of sets of weights."""
+"""Weighted sums of sets of weights, and the facts that hold for such a sum."""
 
 import dataclasses
 import functools
@@ -9,12 +9,11 @@ import numpy as np
 
 from jax_ema._base.errors import ArgumentError, CheckpointError, differences, warn
 from jax_ema._base.weights import adapter_sums, adapters, dtypes, notes, order
-from jax_ema._base.weights.tensors import Tensor, cast
+from jax_ema._base.weights.tensors import Tensor
+from jax_ema._base.weights.tensor_sums import weighted_sums
 from jax_ema._base.weights.weights import Weights, as_weights
 
 MAX_GAP = 0.05
-_CHUNK = 2**16
-_WIDER: dict[int, Any] = {1: np.float32, 2: np.float32, 4: np.float64, 8: np.longdouble}
 
 
 def merge(
@@ -132,42 +131,3 @@ def require_one_model(sets: Mapping[str, Weights]) -> None:
 
 def _one_sum(name: str, terms: list[Tensor], shares: np.ndarray) -> np.ndarray:
     return weighted_sums(name, terms, shares[None])[0]
-
-
-def weighted_sums(name: str, terms: list[Tensor], shares: np.ndarray) -> list[np.ndarray]:
-    """One sum for each row of `shares`, in the last term's type. It holds one term at a time.
-
-    The sums are twice as wide as the result, so a constant stays exact.
-    """
-    dtype, shape, size = terms[-1].dtype, terms[-1].shape, terms[-1].size
-    is_complex = dtype.kind == "c"
-    real = _WIDER[dtype.itemsize // 2 if is_complex else dtype.itemsize]
-    shares = shares.astype(real) / shares.astype(real).sum(1, keepdims=True)
-    totals = np.zeros((len(shares), size), np.result_type(real, 1j) if is_complex else real)
-    for term, column in zip(terms, shares.T, strict=True):
-        if column.any():
-            _add_term(totals, term.load().reshape(-1), column)
-    return [_narrow(name, total, dtype).reshape(shape) for total in totals]
-
-
-def _list_chunks(size: int) -> list[slice]:
-    return [slice(start, start + _CHUNK) for start in range(0, size, _CHUNK)]
-
-
-def _add_term(totals: np.ndarray, values: np.ndarray, shares: np.ndarray) -> None:
-    for chunk in _list_chunks(len(values)):
-        _accumulate(totals[:, chunk], values[chunk], shares)
-
-
-def _narrow(name: str, total: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    result = np.empty(len(total), dtype)
-    for chunk in _list_chunks(len(total)):
-        result[chunk] = cast(name, total[chunk], dtype)
-    return result
-
-
-def _accumulate(totals: np.ndarray, values: np.ndarray, shares: np.ndarray) -> None:
-    wide, infinite = values.astype(totals.dtype), np.isinf(values)
-    for total, share in zip(totals, shares, strict=True):
-        if share:  # A mask's infinities keep their sign under a negative share.
-            total += np.where(infinite, wide, share * wide) if infinite.any() else share * wide

@@ -21,7 +21,8 @@ class Tensor:
     """`identity` is equal for two names of one tensor, as with tied weights.
 
     `stretch(start, count)` reads only those elements in row-major order, and `region(slices)` only
-    that block, where the source can.
+    that block, where the source can. `parts(count)` reads all in turn, so many at a time, and
+    verifies a checksum as `load` does.
     """
 
     dtype: np.dtype
@@ -30,6 +31,7 @@ class Tensor:
     identity: Hashable = dataclasses.field(default_factory=object)
     stretch: Callable[[int, int], np.ndarray] | None = None
     region: Callable[[tuple[slice, ...]], np.ndarray] | None = None
+    parts: Callable[[int], Iterator[np.ndarray]] | None = None
 
     @property
     def size(self) -> int:
@@ -124,7 +126,8 @@ def cast(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     with np.errstate(all="ignore"):
         result = (array if dtype.kind == "c" else array.real).astype(dtype)
         if dtypes.is_inexact(dtype):
-            kept = np.isfinite(result).sum() == np.isfinite(array).sum()
+            finite = np.isfinite(result)
+            kept = finite.all() or finite.sum() == np.isfinite(array).sum()
             kept = kept and (dtype.kind == "c" or array.dtype.kind != "c")
         else:
             kept = np.array_equal(result, array)

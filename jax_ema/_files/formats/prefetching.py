@@ -28,7 +28,7 @@ def plan(tensors: Tensors) -> Tensors:
         schedule = _FetchSchedule(file, ranges)
         for name in ranges:
             load = functools.partial(schedule.load, name, tensors[name])
-            planned[name] = dataclasses.replace(tensors[name], load=load)
+            planned[name] = dataclasses.replace(tensors[name], load=load, parts=None)
     return planned
 
 

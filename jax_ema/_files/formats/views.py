@@ -1,6 +1,7 @@
 """Tensors that are views of stored bytes."""
 
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -20,6 +21,9 @@ class Storage(Protocol):
 
     def read(self, start: int, size: int) -> np.ndarray: ...
 
+    def read_parts(self, start: int, size: int, step: int) -> Iterator[np.ndarray]:
+        """The same bytes as `read` gives, `step` at a time."""
+
     def find_bytes(self, start: int, size: int) -> Span:
         """The part of the file that such a read needs."""
 
@@ -34,8 +38,9 @@ class View(NamedTuple):
     strides: Shape | None = None
 
     def tensor(self, identity: Any) -> Tensor:
-        stretch = self.stretch if self.strides is None else None
-        return Tensor(self.dtype, self.shape, self.load, identity, stretch)
+        if self.strides is not None:
+            return Tensor(self.dtype, self.shape, self.load, identity)
+        return Tensor(self.dtype, self.shape, self.load, identity, self.stretch, None, self.parts)
 
     def find_bytes(self) -> Span:
         count = math.prod(self.shape) if self.strides is None else _extent(self.shape, self.strides)
@@ -46,6 +51,13 @@ class View(NamedTuple):
         with reading(self.storage.path):
             data = self.storage.read(self.start + start * width, count * width) if count else b""
             return np.frombuffer(data, self.dtype) if count else np.empty(0, self.dtype)
+
+    def parts(self, count: int) -> Iterator[np.ndarray]:
+        width = self.dtype.itemsize
+        size = math.prod(self.shape) * width
+        with reading(self.storage.path):
+            for data in self.storage.read_parts(self.start, size, count * width):
+                yield np.frombuffer(data, self.dtype)
 
     def load(self) -> np.ndarray:
         if self.strides is None:

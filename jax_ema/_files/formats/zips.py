@@ -3,6 +3,7 @@
 import struct
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,10 +34,26 @@ class Member(NamedTuple):
 
     def read(self, start: int, size: int) -> np.ndarray:
         data = self._open(start + size).read(start, size)
-        # PyTorch can be told to write 0 in place of the checksum.
-        if size == self.size and self.info.CRC and zlib.crc32(data.data) != self.info.CRC:
-            raise limits.Malformed(f"the checksum of its record {self.info.filename!r} is wrong")
+        if self._has_checksum_for(size):
+            self._require_checksum(zlib.crc32(data.data))
         return data
+
+    def read_parts(self, start: int, size: int, step: int) -> Iterator[np.ndarray]:
+        """A wrong checksum is raised after the last part."""
+        checksum = 0
+        for data in self._open(start + size).read_parts(start, size, step):
+            checksum = zlib.crc32(data.data, checksum)
+            yield data
+        if self._has_checksum_for(size):
+            self._require_checksum(checksum)
+
+    def _has_checksum_for(self, size: int) -> bool:
+        """PyTorch can be told to write 0 in place of the checksum."""
+        return size == self.size and bool(self.info.CRC)
+
+    def _require_checksum(self, found: int) -> None:
+        if found != self.info.CRC:
+            raise limits.Malformed(f"the checksum of its record {self.info.filename!r} is wrong")
 
     def find_bytes(self, start: int, size: int) -> Span:
         """The whole record. Its header is not read for this, so the end is a close bound."""

@@ -105,6 +105,9 @@ class Span:
                 rest = rest[count:]
         return buffer
 
+    def read_parts(self, start: int, size: int, step: int) -> Iterator[np.ndarray]:
+        return (self.read(start + at, min(step, size - at)) for at in range(0, size, step))
+
     def read_head(self, most: int) -> bytes:
         """The first bytes, or all of a span that has fewer."""
         return self.read(0, min(self.size, most)).tobytes()

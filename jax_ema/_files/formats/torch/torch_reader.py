@@ -1,7 +1,7 @@
 """Reads what `torch.save` and `pickle` write: the zip, the legacy stream and plain pickles."""
 
 import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -40,6 +40,9 @@ class _TypedStorage:
 
     def read(self, start: int, size: int) -> np.ndarray:
         return self.source.read(start, size)
+
+    def read_parts(self, start: int, size: int, step: int) -> Iterator[np.ndarray]:
+        return self.source.read_parts(start, size, step)
 
     def find_bytes(self, start: int, size: int) -> Span:
         return self.source.find_bytes(start, size)

@@ -50,6 +50,7 @@ def begin_save(
     overwrite: bool,
     metadata: dict[str, Any] | None = None,
     before_swap: Callable[[], None] = lambda: None,
+    compress: bool = True,
 ) -> Callable[[], None]:
     """Starts a save that commits itself in the background. Returns the function that waits for it.
 
@@ -84,7 +85,8 @@ def begin_save(
             is_lazy = any(isinstance(leaf, Tensor) for leaf in jax.tree.leaves(tree))
             write = streaming.save if is_lazy else ocp.save_async
             custom = {"jax_ema": metadata} if metadata else None
-            writing = write(str(home / draft.name), tree, custom_metadata=custom)
+            with contextlib.nullcontext() if compress else _without_compression():
+                writing = write(str(home / draft.name), tree, custom_metadata=custom)
         held = stack.pop_all()
 
     def commit() -> None:
@@ -107,6 +109,12 @@ def begin_save(
     worker.shutdown(wait=False)
     interrupts.finish_before_exit(committed)
     return functools.partial(_wait, path, committed)
+
+
+def _without_compression() -> ocp.Context:
+    context = ocp.Context()
+    context.array.saving.use_compression = False
+    return context
 
 
 def _wait(path: Path, committed: concurrent.futures.Future[None]) -> None:
