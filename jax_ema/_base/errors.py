@@ -21,6 +21,18 @@ class CheckpointError(ValueError):
         return printable_lines(super().__str__())
 
 
+class FlagsNeeded(CheckpointError):
+    """A run is sound, but does not store something. `flags` would say it, with placeholders."""
+
+    flags: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, message: str, *flags: str) -> "FlagsNeeded":
+        error = cls(message)
+        error.flags = flags
+        return error
+
+
 class ArgumentError(ValueError):
     """A wrong argument that the command line can pass on. It reports these as wrong usage."""
 

@@ -2,58 +2,44 @@
 
 import dataclasses
 import json
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
 import jax_ema
+from jax_ema import CheckpointError
 from jax_ema._base.weights import sums
-from jax_ema._cli import display, inputs
+from jax_ema._cli import destinations, display, inputs, run_commands, run_summary, shares
+from jax_ema._cli.destinations import Destination
 from jax_ema._cli.display import ROLES
-from jax_ema._cli.sources import Reading, read_names, with_reading_flags
+from jax_ema._cli.options import (
+    DESTINATION,
+    AdapterConfig,
+    Base,
+    Buffers,
+    Copy,
+    Decay,
+    Dtype,
+    Force,
+    Layout,
+    Name,
+    ParamNames,
+    Source,
+    Target,
+)
+from jax_ema._cli.sources import Reading, read_names, with_flag_groups
 from jax_ema._files.layouts import table
-from jax_ema._files.reading.runs import series_steps
+from jax_ema._files.reading.runs import series, series_steps
 from jax_ema._files.reading.views import adapter_settings, report
 from jax_ema._files.storage import addresses
 
 app = typer.Typer(
-    help="Inspect, convert, compare and merge averaged weights, in PyTorch or Orbax checkpoints.",
+    help="Inspect, convert, merge and choose averaged weights, in PyTorch or Orbax checkpoints.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-_DST = "A .safetensors or .pt file or, with no suffix, an Orbax folder."
-Source = Annotated[
-    str, typer.Argument(help="A PyTorch or JAX checkpoint: a file, a folder or a URL.")
-]
-Target = Annotated[str, typer.Argument(help=_DST)]
-Copy = Annotated[
-    Literal["ema", "online"] | None,
-    typer.Option(help="Which copy. By default the average, or else the usual weights."),
-]
-Name = Annotated[str | None, typer.Option(help="Which average, where there are several.")]
-Buffers = Annotated[
-    Literal["stored", "online"] | None,
-    typer.Option(help="Whose batch statistics. By default the average's, if it updated them."),
-]
-ParamNames = Annotated[
-    str | None,
-    typer.Option(help="For a layout that is a list: a .txt of the parameters' names, in order."),
-]
-Dtype = Annotated[str | None, typer.Option(help="Cast the floats, for example to bfloat16.")]
-Force = Annotated[bool, typer.Option("--force", help="Replace the destination.")]
-Decay = Annotated[float | None, typer.Option(min=0, max=1, help="A constant decay.")]
-Layout = Annotated[str, typer.Option(help=f"For the output: {', '.join(table.WRITABLE)}.")]
-Base = Annotated[
-    str | None,
-    typer.Option(help="The model that the run started from. It supplies what the source lacks."),
-]
-AdapterConfig = Annotated[
-    str | None, typer.Option(help="A LoRA's adapter_config.json, if it is not beside it.")
-]
 
 
 def _show_version(is_asked: bool) -> None:
@@ -73,19 +59,35 @@ def _take_common_options(
 
 
 @app.command()
-@with_reading_flags
+@with_flag_groups
 def inspect(
     reading: Reading,
     path: Source,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Show what a checkpoint holds, from its index and a few of its values."""
-    found = report.make(reading.read(path))
-    found["next"] = _suggest_convert(path, found, reading)
+    """Show what a checkpoint or a run's folder holds, from indexes and a few values."""
+    try:
+        whole = reading.read(path)
+    except CheckpointError:
+        if (run := run_summary.make(path, reading, None)) is None:
+            raise
+        whole = None
+    else:  # A run's folder may be a checkpoint too: its latest Orbax step, or a final model.
+        run = run_summary.make(path, reading, whole)
+    found = _report(path, whole, reading) if whole else {}
+    if run:
+        latest = run["checkpoints"][-1]
+        last = _report(latest, reading.read(latest), reading)
+        found = (found or last) | {"run": run | {"path": addresses.show(path), "last": last}}
     if as_json:
         print(json.dumps(found, indent=2))
     else:
-        display.report(found)
+        (run_summary.show if run else display.report)(found)
+
+
+def _report(path: str, ckpt: jax_ema.Checkpoint, reading: Reading) -> dict[str, Any]:
+    found = report.make(ckpt)
+    return found | {"next": _suggest_convert(path, found, reading)}
 
 
 def _suggest_convert(path: str, found: dict[str, Any], reading: Reading) -> str:
@@ -107,7 +109,7 @@ def _suggest_convert(path: str, found: dict[str, Any], reading: Reading) -> str:
 
 
 @app.command()
-@with_reading_flags
+@with_flag_groups
 def convert(
     reading: Reading,
     src: Source,
@@ -139,8 +141,7 @@ def convert(
     taken = inputs.take_for_layout(ckpt, entry, weights, name, buffers)
     copies = taken
     if model:
-        is_orbax = not entry.is_folder and not Path(dst).suffix[1:].isalpha()
-        copies = inputs.convert_all(taken, model, "jax" if is_orbax else "pytorch")
+        copies = inputs.convert_all(taken, model, destinations.find_framework(dst, layout))
     with display.progress("Converting", *copies) as (first, *rest):
         borrowed = jax_ema.write(
             dst,
@@ -161,7 +162,7 @@ def convert(
 
 
 @app.command()
-@with_reading_flags
+@with_flag_groups
 def diff(
     reading: Reading,
     a: Source,
@@ -181,18 +182,23 @@ def diff(
 
 
 @app.command()
-@with_reading_flags
+@with_flag_groups
 def merge(
     reading: Reading,
     sources: Annotated[
         list[str],
         typer.Argument(help="Checkpoints of one model, or a run's folder with --last."),
     ],
-    output: Annotated[str, typer.Option("--output", "-o", help=_DST)],
-    shares: Annotated[
-        str | None, typer.Option(help="A weight for each, such as 1,1,2. Scaled to add up to 1.")
+    output: Annotated[str, typer.Option("--output", "-o", help=DESTINATION)],
+    given_shares: Annotated[
+        str | None,
+        typer.Option("--shares", help="A weight for each, such as 1,1,2. Scaled to add up to 1."),
     ] = None,
     decay: Decay = None,
+    cooldown: Annotated[
+        shares.Cooldown | None,
+        typer.Option(help="Merge the trained weights as if the learning rate had fallen so."),
+    ] = None,
     weights: Copy = None,
     name: Name = None,
     buffers: Buffers = None,
@@ -211,12 +217,14 @@ def merge(
         ),
     ] = sums.MAX_GAP,
 ) -> None:
-    """Average several checkpoints: equally, by given shares, or by a decay."""
-    parts = inputs.parse_shares(shares, decay, last or len(sources))
+    """Average several checkpoints: equally, by given shares, by a decay, or as a cooldown."""
+    parts = shares.choose(given_shares, decay, cooldown, last or len(sources))
     opened = inputs.read_merged(sources, last, reading)
-    if shares is None and last is None:
+    if given_shares is None and last is None:
         opened = series_steps.sort_by_step(opened)
     sources = [path for path, _ in opened]
+    if cooldown and not weights and any(series.has_average(ckpt) for _, ckpt in opened):
+        weights = "online"
     taken = [inputs.take(ckpt, weights, name, buffers) for _, ckpt in opened]
     taken = [adapter_settings.add_given(one, adapter_config) for one in taken]
     inputs.require_one_copy(opened, taken)
@@ -229,91 +237,8 @@ def merge(
     is_folded = base is not None and layout != "peft"
     add_up = sums.merge_for_base if is_folded else jax_ema.merge
     merged = add_up(taken, parts, max_gap=max_gap)
-    _write("Merging", output, merged, dtype, force, layout, base)
+    Destination(output, dtype, force, layout, base).write("Merging", merged)
 
 
-@app.command()
-@with_reading_flags
-def posthoc(
-    reading: Reading,
-    folder: Annotated[
-        str,
-        typer.Argument(help="A run's checkpoints, or snapshots of jax_ema, PostHocEMA or EDM2."),
-    ],
-    dst: Target,
-    sigma_rel: Annotated[float | None, typer.Option(help="The width of a power profile.")] = None,
-    decay: Decay = None,
-    count: Annotated[
-        int | None, typer.Option(min=1, help="By default the last snapshot's.")
-    ] = None,
-    stored_sigma_rel: Annotated[
-        list[float] | None, typer.Option(help="For PostHocEMA: once for each stored average.")
-    ] = None,
-    update_every: Annotated[int | None, typer.Option(min=1, help="For PostHocEMA.")] = None,
-    update_after_step: Annotated[
-        int | None, typer.Option(min=0, help="For pytorch-posthoc-ema.")
-    ] = None,
-    batch_size: Annotated[int | None, typer.Option(min=1, help="For EDM2 with --decay.")] = None,
-    dtype: Dtype = None,
-    force: Force = False,
-    name: Name = None,
-    stored_step: Annotated[
-        list[str] | None, typer.Option(help="NAME=STEP, once for each checkpoint, if they omit it.")
-    ] = None,
-    layout: Layout = table.DEFAULT,
-    base: Base = None,
-    max_error: Annotated[
-        float, typer.Option(min=0, help="The largest expected error to accept, as a share.")
-    ] = 0.25,
-    check_values: Annotated[
-        bool, typer.Option(help="Refuse a stored decay or a jump that the values speak against.")
-    ] = True,
-    buffers: Buffers = None,
-    debias: Annotated[
-        bool | None,
-        typer.Option(help="Whether the stored average is optax.ema's, not yet debiased."),
-    ] = None,
-) -> None:
-    """Make any average from a run's checkpoints or snapshots."""
-    if (sigma_rel is None) == (decay is None):
-        raise typer.BadParameter("Pass either --sigma-rel or --decay.")
-    from jax_ema import posthoc, schedules
-
-    target: Any = decay if sigma_rel is None else schedules.power(sigma_rel=sigma_rel)
-    arguments = reading.list_arguments()
-    if name is not None:
-        arguments["decay"] = {name: reading.stored_decay}
-    run = posthoc.read(
-        folder,
-        sigma_rels=stored_sigma_rel or None,
-        update_every=update_every,
-        update_after_step=update_after_step,
-        batch_size=batch_size,
-        steps=inputs.parse_steps(stored_step) if stored_step else None,
-        check_values=check_values,
-        buffers=buffers,
-        debias=debias,
-        **arguments,
-    )
-    average = posthoc.weights(run, target, count=count, max_error=max_error)
-    fit = posthoc.fit(run, target, count=count)
-    _write("Reading snapshots", dst, average, dtype, force, layout, base)
-    used = (fit.coefficients != 0).sum()
-    display.say(f"Made {target!r} at count {average.count} from {used} stored averages.")
-    display.say(f"Fit error: {fit.error:.2%} of that average's distance from the trained weights.")
-
-
-def _write(
-    title: str,
-    path: str,
-    weights: jax_ema.Weights,
-    dtype: str | None,
-    force: bool,
-    layout: str,
-    base: str | None,
-) -> None:
-    with display.progress(title, weights) as (watched,):
-        borrowed = jax_ema.write(
-            path, watched, dtype=dtype, overwrite=force, layout=layout, base=base
-        )
-    display.written(weights, path, base, borrowed)
+app.command()(run_commands.posthoc)
+app.command()(run_commands.sweep)

@@ -49,25 +49,28 @@ def size(count: float) -> str:
 def report(found: dict[str, Any]) -> None:
     """Shows what `inspect` found."""
     rows = [("path", found["path"]), ("layout", f"{found['layout']} ({found['container']})")]
-    for copy in found["copies"]:
-        rows += _title(*_describe_copy(copy))
-    rows += _title("components", [f"{name}: {kind}" for name, kind in found["components"].items()])
+    rows += list_copies(found)
+    rows += titled("components", [f"{name}: {kind}" for name, kind in found["components"].items()])
     if found["step"] is not None:
         rows.append(("step", str(found["step"])))
     for optimizer in found["optimizers"]:
         rows += [("optimizer", _describe_group(group)) for group in optimizer["groups"]]
-    rows += _title("parts", list(itertools.chain(*map(_describe_part, found["parts"]))))
+    rows += titled("parts", list(itertools.chain(*map(_describe_part, found["parts"]))))
     if found["preset"]:
         rows.append(("preset", found["preset"]))
     for warning in found["warnings"]:
-        rows += _title("warning", warning.split("\n"))
+        rows += titled("warning", warning.split("\n"))
     columns([*rows, ("next", found["next"])])
     _show_chain(found["chain"])
 
 
-def _title(title: str, lines: list[str]) -> list[tuple[str, str]]:
+def list_copies(found: dict[str, Any]) -> list[tuple[str, str]]:
+    return [row for copy in found["copies"] for row in titled(*_describe_copy(copy))]
+
+
+def titled(text: str, lines: list[str]) -> list[tuple[str, str]]:
     """Rows that have the title before the first line."""
-    return [("" if number else title, line) for number, line in enumerate(lines)]
+    return [("" if number else text, line) for number, line in enumerate(lines)]
 
 
 def _describe_copy(copy: dict[str, Any]) -> tuple[str, list[str]]:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import importlib
-import math
 import os
 import sys
 from typing import Any
@@ -59,13 +58,6 @@ def require_one_copy(opened: list[tuple[str, Checkpoint]], taken: list[Weights])
         )
 
 
-def parse_steps(texts: list[str]) -> dict[str, int]:
-    pairs = [text.rpartition("=") for text in texts]
-    if not all(name and step.isdecimal() for name, _, step in pairs):
-        raise typer.BadParameter("--stored-step takes NAME=STEP, such as epoch_3.pt=1500.")
-    return {name: int(step) for name, _, step in pairs}
-
-
 def take(ckpt: Checkpoint, role: str | None, name: str | None, buffers: Any) -> Weights:
     if role == "online":
         return ckpt.online(name)
@@ -94,34 +86,18 @@ def convert_all(copies: list[Weights], factory: str, to: Any) -> list[Weights]:
 
 
 def build_model(factory: str) -> tuple[Any, Any]:
-    """Calls `package.module:function`, which returns a model or the pair of a model and rules."""
-    module, _, function = factory.partition(":")
-    sys.path.append(os.getcwd())
-    try:
-        make = getattr(importlib.import_module(module), function)
-    except (ImportError, AttributeError, ValueError, TypeError) as error:
-        raise CheckpointError(
-            f"Cannot load --model {factory}: {error}. Pass package.module:function, importable "
-            "from the current folder."
-        ) from error
-    made = make()
+    """Calls a function that returns a model, or the pair of a model and rules."""
+    made = load_function("--model", factory)()
     return made if isinstance(made, tuple) and isinstance(made[-1], list | tuple) else (made, ())
 
 
-def parse_shares(text: str | None, decay: float | None, count: int) -> list[float]:
-    """A decay gives those of an average that starts as the first source."""
-    if text is None:
-        return [1 / count] * count if decay is None else _list_decay_shares(decay, count)
+def load_function(flag: str, text: str) -> Any:
+    module, _, function = text.partition(":")
+    sys.path.append(os.getcwd())
     try:
-        shares = list(map(float, text.split(",")))
-    except ValueError:
-        shares = []
-    if decay is not None or len(shares) != count or not 0 < sum(shares) < math.inf:
-        raise typer.BadParameter(
-            f"Pass either --decay, or --shares with {count} numbers that have a positive sum."
-        )
-    return [share / sum(shares) for share in shares]
-
-
-def _list_decay_shares(decay: float, count: int) -> list[float]:
-    return [decay ** (count - 1), *((1 - decay) * decay**age for age in reversed(range(count - 1)))]
+        return getattr(importlib.import_module(module), function)
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise CheckpointError(
+            f"Cannot load {flag} {text}: {error}. Pass package.module:function, importable from "
+            "the current folder."
+        ) from error

@@ -11,6 +11,7 @@ import typer
 
 import jax_ema
 from jax_ema import Checkpoint, Weights
+from jax_ema._cli.options import Buffers, Name
 from jax_ema._files.storage import addresses, limits, spans
 
 Command = Callable[..., None]
@@ -73,17 +74,65 @@ class Reading:
         return words
 
 
-def with_reading_flags(command: Command) -> Command:
-    """Shows Typer the fields of `Reading` in place of the command's argument `reading`."""
-    flags = inspect.signature(Reading).parameters
+@dataclasses.dataclass(frozen=True)
+class RunReading:
+    """The further flags for a whole run. Each stands for an argument of `posthoc.read`."""
+
+    name: Name = None
+    stored_step: Annotated[
+        list[str] | None, _flag("NAME=STEP, once for each checkpoint, if they omit it.")
+    ] = None
+    check_values: Annotated[
+        bool, typer.Option(help="Refuse a stored decay or a jump that the values speak against.")
+    ] = True
+    buffers: Buffers = None
+    debias: Annotated[
+        bool | None, _flag("Whether the stored average is optax.ema's, not yet debiased.")
+    ] = None
+    stored_sigma_rel: Annotated[
+        list[float] | None, _flag("For PostHocEMA: once for each stored average.")
+    ] = None
+    update_every: Annotated[int | None, _flag("For PostHocEMA.", min=1)] = None
+    update_after_step: Annotated[int | None, _flag("For pytorch-posthoc-ema.", min=0)] = None
+    batch_size: Annotated[int | None, _flag("For EDM2, to make constant decays.", min=1)] = None
+
+    def read(self, folder: str, reading: Reading) -> "jax_ema.posthoc.Run":
+        arguments = reading.list_arguments()
+        if self.name is not None:
+            arguments["decay"] = {self.name: reading.stored_decay}
+        return jax_ema.posthoc.read(
+            folder,
+            sigma_rels=self.stored_sigma_rel or None,
+            update_every=self.update_every,
+            update_after_step=self.update_after_step,
+            batch_size=self.batch_size,
+            steps=_parse_steps(self.stored_step) if self.stored_step else None,
+            check_values=self.check_values,
+            buffers=self.buffers,
+            debias=self.debias,
+            **arguments,
+        )
+
+
+def _parse_steps(texts: list[str]) -> dict[str, int]:
+    pairs = [text.rpartition("=") for text in texts]
+    if not all(name and step.isdecimal() for name, _, step in pairs):
+        raise typer.BadParameter("--stored-step takes NAME=STEP, such as epoch_3.pt=1500.")
+    return {name: int(step) for name, _, step in pairs}
+
+
+def with_flag_groups(command: Command) -> Command:
+    """Shows Typer the fields of `Reading` and `RunReading`, in place of those arguments."""
     own = inspect.signature(command).parameters
-    shown = [p for name, p in own.items() if name != "reading"]
-    shown += [p.replace(kind=p.KEYWORD_ONLY) for p in flags.values()]
+    kinds = {k: p.annotation for k, p in own.items() if p.annotation in (Reading, RunReading)}
+    flags = {name: inspect.signature(kind).parameters for name, kind in kinds.items()}
+    shown = [p for name, p in own.items() if name not in kinds]
+    shown += [p.replace(kind=p.KEYWORD_ONLY) for group in flags.values() for p in group.values()]
 
     @functools.wraps(command)
     def run(**given: Any) -> None:
-        reading = Reading(**{name: given.pop(name) for name in flags})
-        command(reading=reading, **given)
+        groups = {k: kinds[k](**{name: given.pop(name) for name in flags[k]}) for k in kinds}
+        command(**groups, **given)
 
     vars(run)["__signature__"] = inspect.Signature(shown)
     run.__annotations__ = {p.name: p.annotation for p in shown}

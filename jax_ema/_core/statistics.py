@@ -14,6 +14,7 @@ from jax_ema._trees.paths import Path
 Model = TypeVar("Model")
 Forward = Callable[[Any, Any], Any]
 Statistics = dict[Any, jax.Array]
+EMPTY_BATCHES = "batches is empty. An iterator can be used once; pass a list or a new one."
 _HIGH = 1024  # A start that is far from any batch's statistics, and exact in every type.
 _SETTLED = 2**30  # A count at which Equinox's debiasing has no more effect.
 
@@ -68,9 +69,7 @@ def update_bn(model: Model, batches: Iterable[Any], forward: Forward | None = No
         }
         mean = {key: mean.get(key, x) + (x - mean.get(key, x)) / count for key, x in found.items()}
     if not count:
-        raise ValueError(
-            "batches is empty. An iterator can be used once; pass a list or a new one."
-        )
+        raise ValueError(EMPTY_BATCHES)
     result: Model = build(mean)
     return result
 

@@ -7,14 +7,11 @@ from pathlib import Path
 
 import jax_ema
 from jax_ema import presets, schedules
-from jax_ema._base.errors import CheckpointError
+from jax_ema._base.errors import CheckpointError, FlagsNeeded
 from jax_ema._base.weights.weights import Weights
 from jax_ema._core.decay import Schedule, whole
 from jax_ema.posthoc._profiles import History, Pace
 from jax_ema.posthoc._runs import ROUNDING, Run, StoredAverage, find_epsilon
-
-EMA_PYTORCH = re.compile(r"(?P<which>\d+)\.(?P<step>\d+)\.pt")
-EDM2 = re.compile(r".*-(?P<step>\d+)-(?P<which>\d\.\d+)\.pkl")
 
 
 def list_karras_rules(
@@ -24,11 +21,12 @@ def list_karras_rules(
     every: int | None,
 ) -> list[Schedule]:
     if (sigma_rels is None) == (gammas is None) or every is None:
-        raise CheckpointError(
+        raise FlagsNeeded.of(
             f"{folder} is a PostHocEMA's, and its files do not say how they were averaged. Open it "
             "with posthoc.read(folder, sigma_rels=..., update_every=...) (--stored-sigma-rel, "
             "--update-every), as PostHocEMA was given them. By default, update_every is 100 in "
-            "ema-pytorch, and 10 in pytorch-posthoc-ema."
+            "ema-pytorch, and 10 in pytorch-posthoc-ema.",
+            *("--stored-sigma-rel", "FIRST", "--stored-sigma-rel", "SECOND", "--update-every", "N"),
         )
     if sigma_rels is not None:
         return [presets.karras_ema(width, None, every) for width in sigma_rels]

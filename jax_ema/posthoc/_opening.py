@@ -9,6 +9,7 @@ from pathlib import Path
 import jax_ema
 from jax_ema._base.errors import CheckpointError, listing, warn
 from jax_ema._core.decay import Decay
+from jax_ema._files.formats import file_names
 from jax_ema._files.formats.orbax import folders
 from jax_ema._files.formats.orbax import steps as orbax_steps
 from jax_ema._files.reading.checks.batch_statistics import Buffers
@@ -92,11 +93,11 @@ def read(
     children = sorted(child.name for child in path.iterdir()) if path.is_dir() else []
     if _has_own_snapshots(path):
         return _end_at(step, _own(addresses.absolute(path)), check_values)
-    if files := list(filter(None, map(_foreign.EMA_PYTORCH.fullmatch, children))):
+    if files := list(filter(None, map(file_names.EMA_PYTORCH.fullmatch, children))):
         rules = _foreign.list_karras_rules(path, sigma_rels, gammas, update_every)
         found = _foreign.open_ema_pytorch(path, files, rules, update_after_step)
         return _end_at(step, found, check_values)
-    if files := list(filter(None, map(_foreign.EDM2.fullmatch, children))):
+    if files := list(filter(None, map(file_names.EDM2.fullmatch, children))):
         return _end_at(step, _foreign.open_edm2(path, files, batch_size), check_values)
     if not orbax_steps.is_checkpoint(path) and (run := series.open_series(path, read_one, step)):
         return _checkpoints.make_run(run, given)

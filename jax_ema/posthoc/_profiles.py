@@ -49,6 +49,14 @@ class Profile:
     def quantiles(self, number: int) -> np.ndarray:
         return self.steps[np.searchsorted(self.shares, (np.arange(number) + 0.5) / number)]
 
+    def find_decay(self) -> float | None:
+        """The constant decay that has this profile, if one has."""
+        ages, telling = self.count - self.steps, np.abs(self.shares - 0.5).argmin()
+        if not ages[telling]:
+            return None
+        decay = round(float(self.shares[telling] ** (1 / ages[telling])), 12)
+        return decay if 0 < decay < 1 and np.allclose(self.shares, decay**ages, 0, 1e-7) else None
+
     def encode(self) -> dict[str, str]:
         """The stored form: base64 of little-endian int32 steps and float64 shares."""
         arrays = {"steps": self.steps.astype("<i4"), "shares": self.shares.astype("<f8")}

@@ -16,11 +16,11 @@ from jax_ema._files.index import nesting
 from jax_ema._trees import placement
 from jax_ema.checkpoint._filling import completing, loading
 from jax_ema.checkpoint._filling.matching import Source
-from jax_ema.posthoc import _continuity, _solver
+from jax_ema.posthoc import _continuity, _solver, _torch_models
 from jax_ema.posthoc._mixing import Mixture
 from jax_ema.posthoc._opening import read
 from jax_ema.posthoc._profiles import History, Profile
-from jax_ema.posthoc._runs import Run
+from jax_ema.posthoc._runs import TRAINED, Run
 from jax_ema.posthoc._solver import Fit
 
 Folder = str | os.PathLike[str] | Run
@@ -68,8 +68,9 @@ def reconstruct(
         decay: A number, any schedule, or a stored average's name. For a width, such as a sweep's
             `best`, pass `schedules.power(sigma_rel=width)`. A list or dict of those gives a list or
             dict of averages, in one pass over the files.
-        like: The weights, as in `ema_params`. Without it the result is nested dicts or, from
-            PyTorch's files, a state dict.
+        like: The weights, as in `ema_params`; or a PyTorch module or state dict, of which the
+            result is a copy, a module in evaluation mode. Without it the result is nested dicts
+            or, from PyTorch's files, a state dict of NumPy arrays.
         count: By default the last snapshot's.
         max_error: The largest expected error to accept, as a share of the average's distance from
             the trained weights. `fit` gives that error.
@@ -115,14 +116,20 @@ def weights(
     run = as_run(folder)
     found = fits(run, [decay], count)
     require_good(run, [decay], found, max_error)
-    merged = Mixture.of(run, found, count).add_up_lazily()
+    return build_lazily(run, found[0], decay, count)
+
+
+def build_lazily(run: Run, found: Fit, target: Target, count: int | None) -> Weights:
+    merged = Mixture.of(run, [found], count).add_up_lazily()
     if merged.framework == "jax":
         nest = merged._origin.nest
         origin = dataclasses.replace(
             merged._origin, nest=lambda v: nesting.unbox_nnx_state(nest(v))
         )
         merged = dataclasses.replace(merged, _origin=origin)
-    settings = {"decay": decay} if type(decay) is float else {}
+    if run._has_raw_copies and target == TRAINED:
+        return dataclasses.replace(merged, role="online")
+    settings = {"decay": target} if type(target) is float else {}
     return dataclasses.replace(merged, count=count or run.averages[-1][0], settings=settings)
 
 
@@ -130,11 +137,21 @@ def as_run(folder: Folder) -> Run:
     return folder if isinstance(folder, Run) else read(folder)
 
 
-def fits(run: Run, targets: Sequence[Target], count: int | None) -> list[Fit]:
+def check_count(run: Run, count: int | None) -> int:
     last = run._stored[-1].count
     count = whole("count", last if count is None else count, 1)
     if count > last:
         raise CheckpointError(f"count={count} is after the last snapshot. Pass at most {last}.")
+    return count
+
+
+def check_max_error(max_error: float) -> None:
+    if not max_error >= 0:
+        raise ArgumentError(f"max_error must be 0 or more, not {max_error!r}.")
+
+
+def fits(run: Run, targets: Sequence[Target], count: int | None) -> list[Fit]:
+    count = check_count(run, count)
     if not targets:
         raise ValueError("Pass at least one decay.")
     wanted = [_profile(run, target, count) for target in targets]
@@ -185,8 +202,7 @@ def _profile(run: Run, target: Target, count: int) -> Profile:
 def require_good(
     run: Run, targets: Sequence[Target], found: Sequence[Fit], max_error: float
 ) -> None:
-    if not max_error >= 0:
-        raise ArgumentError(f"max_error must be 0 or more, not {max_error!r}.")
+    check_max_error(max_error)
     pairs = list(zip(targets, found, strict=True))
     if poor := [f"{t!r}: {fit.error:.1%}" for t, fit in pairs if not fit.error <= max_error]:
         raise CheckpointError(
@@ -222,6 +238,9 @@ def build(run: Run, found: Sequence[Fit], count: int | None, like: Any) -> Itera
 
 
 def _give_structure(values: dict[str, Any], source: Weights, like: Any, is_whole: bool) -> Any:
+    if _torch_models.is_module_or_state_dict(like):
+        mixed = dataclasses.replace(source, tensors=as_weights(values).tensors)
+        return _torch_models.fill_copy(like, mixed)
     if source.framework != "jax":
         return values if like is None else pytorch.to_flax(values, like)
     if like is None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jax_ema._base.errors import CheckpointError, listing, warn
+from jax_ema._base.errors import CheckpointError, FlagsNeeded, listing, warn
 from jax_ema._core.decay import Decay, Schedule, as_schedule, rates64
 from jax_ema._files.optimizers.chain_source import AverageRule
 from jax_ema._files.reading.result import Average
@@ -71,11 +71,13 @@ class Track:
             return history
         halved = rule.make_history(rule.find_schedule(assumed_stride=2) or schedule)
         if not self._values_favour(history, over=halved):
-            raise CheckpointError(
+            raise FlagsNeeded.of(
                 f"The checkpoints in {self.paths[0].parent} store a decay for {self.name!r}, but "
                 "not whether it acted on every call, and their values do not confirm that. Open "
                 "the folder with posthoc.read(folder, decay=...) (--stored-decay), and pass what "
-                f"ema was given: the number, about {schedule(0):.7g}, or a preset that skips calls."
+                f"ema was given: the number, about {schedule(0):.7g}, or a preset that skips "
+                "calls.",
+                *("--stored-decay", "DECAY"),
             )
         return history
 
@@ -140,9 +142,10 @@ class Track:
             remedy += f" For this layout, the rule is presets.{preset}(...)."
         if self.shares:
             remedy += f" The values suggest a decay of {self._describe_decay()}."
-        return CheckpointError(
+        return FlagsNeeded.of(
             f"The checkpoints in {self.paths[0].parent} do not store one rule for the average "
-            f"{self.name!r}. {remedy}"
+            f"{self.name!r}. {remedy}",
+            *("--stored-decay", "DECAY"),
         )
 
     def _list_excesses(self, history: History) -> dict[int, float]:

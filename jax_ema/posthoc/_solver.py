@@ -94,13 +94,13 @@ def solve(
         # The average's expected distance from the trained weights, or else that of one step.
         spread = math.sqrt(max(widths @ lag**2, one_step))
         gaps = np.abs(curves - curve[:, None]).max(axis=0)
-        if gaps.min() < 1e-9:  # A stored average is returned as it is.
+        if is_stored := gaps.min() < 1e-9:  # It is returned as it is.
             shares, rounding = (np.arange(len(stored)) == gaps.argmin()).astype(float), 0.0
         else:
             shares = _drop_negligible(shares, basis - goal[:, None], spread)
             rounding = float(np.linalg.norm(shares * noise))
         fitted, miss = curves @ shares, float(np.linalg.norm(basis @ shares - goal))
-        if movement:
+        if movement and not is_stored:
             excess = movement.find_excess(samples @ shares, fitted, target.count, grid)
             miss = math.sqrt(movement.expect(fitted - curve, grid))
             spread = math.sqrt(excess * movement.expect(lag, grid)) or spread

@@ -1,53 +1,18 @@
-"""Evaluates a range of widths, to choose among them."""
+"""Finds the weights of a finished run that have the lowest loss."""
 
-import dataclasses
-import math
-import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from jax_ema import schedules
-from jax_ema._base.errors import warn
-from jax_ema._core import statistics
+from jax_ema._base.weights.progress import make_reporter
 from jax_ema._core.decay import whole
-from jax_ema.posthoc import _plotting, _reconstructing
+from jax_ema.posthoc import _reconstructing, _renewing, _results
 from jax_ema.posthoc._reconstructing import Folder, Width
-from jax_ema.posthoc._runs import Run
+from jax_ema.posthoc._renewing import Batches
+from jax_ema.posthoc._results import Sweep
+from jax_ema.posthoc._scoring import Point, Scored, Scorer
+from jax_ema.posthoc._search import AverageSearch
 from jax_ema.posthoc._solver import Fit
-
-_USUAL_WIDTHS = (0.03, 0.05, 0.075, 0.10, 0.15, 0.20, 0.25)
-
-
-@dataclasses.dataclass(frozen=True)
-class Sweep:
-    """The result of `sweep`. Printing it gives a table.
-
-    Attributes:
-        losses: The loss at each `sigma_rel`.
-        fits: How well the snapshots gave each.
-        best: The `sigma_rel` with the lowest loss. Pass it on as
-            `schedules.power(sigma_rel=best)`: once it is a plain float, it reads as a decay.
-    """
-
-    losses: dict[float, float]
-    fits: dict[float, Fit]
-    best: float
-
-    def __str__(self) -> str:
-        rows = (
-            f"{width:9.4g}  {loss:12.6g}  {self.fits[width].error:9.2%}"
-            + ("  best" if width == self.best else "")
-            for width, loss in self.losses.items()
-        )
-        return "\n".join(("sigma_rel          loss  fit error", *rows))
-
-    def plot(self, path: str | os.PathLike[str]) -> None:
-        """Draws loss against width, and the best profile with its fit. Needs the `plot` extra.
-
-        Args:
-            path: The image to write, in the format of its suffix.
-        """
-        _plotting.draw(self.losses, self.best, self.fits[self.best], path)
 
 
 def sweep(
@@ -58,69 +23,67 @@ def sweep(
     like: Any = None,
     count: int | None = None,
     per_pass: int = 8,
-    batches: Iterable[Any] | None = None,
+    batches: Batches = None,
     forward: Callable[[Any, Any], Any] | None = None,
     max_error: float = _reconstructing.MAX_ERROR,
+    max_evaluations: int = 24,
+    progress: bool | None = None,
 ) -> Sweep:
-    """Evaluates power averages of several widths.
+    """Finds the best average of a run, by a search over how long it is and where it ends.
+
+    It first scores the last trained weights and the stored averages, so the winner is never worse
+    than those. It holds one candidate at a time.
 
     Args:
         folder: As in `reconstruct`.
-        evaluate: From weights to a loss. Lower is better.
-        sigma_rels: The widths. By default, those of 0.03, 0.05, 0.075, 0.1, 0.15, 0.2 and 0.25 that
-            the snapshots give within `max_error`.
-        like: As in `reconstruct`.
-        count: As in `reconstruct`.
-        per_pass: How many averages to hold in host memory, for each pass over the files.
+        evaluate: From weights to a loss. Lower is better, and NaN never wins.
+        sigma_rels: In place of the search, the widths of the power averages to score.
+        like: As in `reconstruct`. `evaluate` gets a copy, so it never changes.
+        count: The latest end. By default it is the last checkpoint's.
+        per_pass: With `sigma_rels`, how many averages to hold in host memory, for each pass over
+            the files.
         batches: Training data, from which each candidate gets its own batch-norm statistics. A
-            model that has such statistics needs it.
-        forward: As in `update_bn`.
-        max_error: As in `reconstruct`.
+            model that has such statistics needs it, or else False to keep the stored ones.
+        forward: As in `update_bn`. For a PyTorch module, the default calls it on each batch, or on
+            the first entry of a list or tuple, as PyTorch's `update_bn` does.
+        max_error: The largest fit error of the result's `decay` and `best`. Any candidate may win,
+            since its loss is measured.
+        max_evaluations: The most calls of `evaluate` in the search.
+        progress: Whether to print each loss as it comes. By default it does on a terminal, and
+            in a notebook.
 
     Returns:
-        The losses, and the best width.
+        The candidates, the winner with its weights, and the decay for the next run.
 
     Raises:
-        CheckpointError: As in `reconstruct`.
-        ValueError: The model has batch-norm statistics, and there are no `batches`.
+        CheckpointError: As in `reconstruct`. Only `sigma_rels` are refused for a poor fit.
+        ValueError: The model has batch-norm statistics and there are no `batches`, or every loss
+            is NaN.
     """
-    if batches is not None and like is None:
-        raise ValueError("batches needs the model that runs them. Pass it as like=.")
-    if batches is None and statistics.has_statistics(like):
-        raise ValueError(
-            "The model has batch-norm statistics, which suit the trained weights and so favour "
-            "narrow averages. Pass batches= to estimate them for each candidate."
-        )
-    batches = list(batches) if isinstance(batches, Iterator) else batches
-    run, per_pass = _reconstructing.as_run(folder), whole("per_pass", per_pass, 1)
-    chosen = _fit_widths(run, sigma_rels, count, max_error)
-    widths, fits = list(chosen), list(chosen.values())
-    values = [
-        float(
-            evaluate(
-                average if batches is None else statistics.update_bn(average, batches, forward)
-            )
-        )
-        for first in range(0, len(fits), per_pass)
-        for average in _reconstructing.build(run, fits[first : first + per_pass], count, like)
-    ]
-    losses: dict[float, float] = dict(zip(widths, values, strict=True))
-    best = min(losses, key=lambda width: (math.isnan(losses[width]), losses[width]))
-    return Sweep(losses, chosen, best)
+    per_pass, budget = whole("per_pass", per_pass, 1), whole("max_evaluations", max_evaluations, 1)
+    _reconstructing.check_max_error(max_error)
+    run = _reconstructing.as_run(folder)
+    renew, say = _renewing.choose(run, like, batches, forward), make_reporter(progress)
+    widths = None if sigma_rels is None else sorted(set(map(Width, sigma_rels)))
+    total = f"at most {budget}" if widths is None else len(widths)
+
+    def build(fits: Sequence[Fit], end: int) -> Iterator[Any]:
+        return map(renew, _reconstructing.build(run, fits, end, like))
+
+    def report(number: int, one: Scored) -> None:
+        say(f"{number} of {total}: {one.label} has a loss of {one.loss:.6g}")
+
+    scorer = Scorer(run, _reconstructing.check_count(run, count), evaluate, build, report)
+    if widths is None:
+        AverageSearch(scorer, budget, max_error).run()
+    else:
+        _score_widths(scorer, widths, per_pass, max_error)
+    return _results.conclude(scorer, max_error, lambda one: next(build([one._fit], one.count)))
 
 
-def _fit_widths(
-    run: Run, given: Iterable[float] | None, count: int | None, max_error: float
-) -> dict[float, Fit]:
-    widths = sorted(set(map(Width, _USUAL_WIDTHS if given is None else given)))
-    found: dict[float, Fit] = dict(
-        zip(widths, _reconstructing.fits(run, widths, count), strict=True)
-    )
-    good = {width: fit for width, fit in found.items() if fit.error <= max_error}
-    if given is None and 0 < len(good) < len(found):
-        poor = sorted(found.keys() - good)
-        warn(f"The snapshots cannot give the widths {poor}, so those are left out.")
-        found = good
-    targets = [schedules.power(sigma_rel=width) for width in found]
-    _reconstructing.require_good(run, targets, list(found.values()), max_error)
-    return found
+def _score_widths(scorer: Scorer, widths: list[Width], per_pass: int, max_error: float) -> None:
+    fits, points = scorer.fit(widths, scorer.last), [Point(w, scorer.last) for w in widths]
+    targets = [schedules.power(sigma_rel=width) for width in widths]
+    _reconstructing.require_good(scorer.run, targets, fits, max_error)
+    for first in range(0, len(fits), per_pass):
+        scorer.score_together(points[first : first + per_pass], fits[first : first + per_pass])

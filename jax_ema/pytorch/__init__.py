@@ -1,7 +1,7 @@
 """PyTorch checkpoints and models, without PyTorch.
 
 `read`, `write` and `strip_prefixes` need only NumPy. JAX and Flax are imported when a model is
-converted.
+converted, and PyTorch when it is asked for its own tensors.
 """
 
 from typing import TYPE_CHECKING
@@ -30,6 +30,7 @@ from jax_ema.pytorch._converting.rules import (
     within,
     zeros,
 )
+from jax_ema.pytorch._converting.torch_state import to_torch
 
 if TYPE_CHECKING:
     from jax_ema.pytorch._compare.comparing import compare
@@ -68,6 +69,7 @@ __all__ = [
     "strip_prefixes",
     "tie",
     "to_flax",
+    "to_torch",
     "within",
     "write",
     "zeros",

@@ -196,8 +196,8 @@ def test_a_sweep_finds_the_best_width_and_draws_it(run, tmp_path):
 
 def test_a_sweep_ranks_no_width_that_the_snapshots_cannot_give(run):
     limit = posthoc.fit(run[0], schedules.power(sigma_rel=0.03)).error / 2
-    with pytest.warns(jax_ema.EmaWarning, match=r"widths \[0\.03"):
-        result = posthoc.sweep(run[0], lambda average: 0, max_error=limit)
-    assert 0.1 in result.losses and 0.03 not in result.losses
+    narrow = posthoc.reconstruct(run[0], schedules.power(sigma_rel=0.03))["w"]
+    result = posthoc.sweep(run[0], lambda p: np.abs(p["w"] - narrow).sum(), max_error=limit)
+    assert result.best == 0.05 and 0.03 not in result.losses
     with pytest.raises(CheckpointError, match="max_error="):
         posthoc.sweep(run[0], lambda average: 0, [0.03, 0.1], max_error=limit)

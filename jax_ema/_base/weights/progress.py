@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -22,6 +23,12 @@ def show_progress(title: str, total: int) -> Iterator[Callable[[], None]]:
 
     with progress.Progress(**_make_options()) as bar:
         yield functools.partial(bar.advance, bar.add_task(title, total=total))
+
+
+def make_reporter(is_wanted: bool | None) -> Callable[[str], None]:
+    """Prints lines in place of a bar, around a caller's code that may have a bar of its own."""
+    is_shown = not _make_options()["disable"] if is_wanted is None else is_wanted
+    return functools.partial(print, file=sys.stderr, flush=True) if is_shown else lambda line: None
 
 
 def _make_options() -> dict[str, Any]:

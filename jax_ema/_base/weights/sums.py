@@ -9,8 +9,8 @@ import numpy as np
 
 from jax_ema._base.errors import ArgumentError, CheckpointError, differences, warn
 from jax_ema._base.weights import adapter_sums, adapters, dtypes, notes, order
-from jax_ema._base.weights.tensors import Tensor
 from jax_ema._base.weights.tensor_sums import weighted_sums
+from jax_ema._base.weights.tensors import Tensor
 from jax_ema._base.weights.weights import Weights, as_weights
 
 MAX_GAP = 0.05

@@ -15,6 +15,9 @@ ORBAX_STEP = re.compile(
     r"(?P<prefix>.*_|(?:checkpoint|ckpt|step)-?|)"
     r"(?P<number>-?[0-9]{1,18}(?:\.[0-9]+)?(?:e[-+][0-9]{1,2})?)"
 )
+# The snapshots of ema-pytorch's PostHocEMA, and of EDM2.
+EMA_PYTORCH = re.compile(r"(?P<which>\d+)\.(?P<step>\d+)\.pt")
+EDM2 = re.compile(r".*-(?P<step>\d+)-(?P<which>\d\.\d+)\.pkl")
 _NAMED_STEP = re.compile(r"(?i)(?<![a-z])(?:steps?|iter(?:ation)?s?|it)[-_=]?(\d+)")
 _NUMBER = re.compile(r"\d+(?:\.\d+(?:e-\d+)?)?")
 _LAST_NUMBER = re.compile(r"(?<![\d.])\d+(?=\D*$)")
@@ -31,7 +34,7 @@ def list_visible(names: Iterable[str]) -> list[str]:
 
 
 def has_number(path: Path) -> bool:
-    return bool(_NUMBER.search(_find_stem(path)))
+    return bool(_NUMBER.search(find_stem(path)))
 
 
 def is_checkpoint_of_series(path: Path) -> bool:
@@ -46,10 +49,10 @@ def find_pattern(path: Path) -> str:
 
 
 def list_whole_numbers(path: Path) -> tuple[int, ...]:
-    return tuple(int(text) for text in _NUMBER.findall(_find_stem(path)) if text.isdecimal())
+    return tuple(int(text) for text in _NUMBER.findall(find_stem(path)) if text.isdecimal())
 
 
-def _find_stem(path: Path) -> str:
+def find_stem(path: Path) -> str:
     match = WEIGHT_FILE.fullmatch(path.name)
     return match[1] if match else path.name
 

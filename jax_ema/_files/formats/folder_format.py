@@ -31,6 +31,7 @@ _NO_WEIGHTS = re.compile(
     r"\..*|__pycache__|wandb|latest|[A-Z]+|events\.out\..*|.*\.(ya?ml|toml|log|lock|jsonl|jinja|md|model)"
 )
 _MOST_MEMBERS = 256
+IN_SERIES = "it is one of a series; pass it by itself"
 UNREADABLE = "it cannot be read"
 EMPTY = "it has a model's configuration and no weights, so its save or download is incomplete"
 
@@ -129,7 +130,7 @@ def _list(children: list[Path]) -> _Listing:
     steps = file_names.list_other_steps(stems)
     for child, stem in stems.items():
         if child in steps:
-            found.unread[child.name] = "it is one of a series; pass it by itself"
+            found.unread[child.name] = IN_SERIES
         elif len(found.paths) == _MOST_MEMBERS:
             found.unread[child.name] = f"only {_MOST_MEMBERS} of a folder's entries are opened"
         else:

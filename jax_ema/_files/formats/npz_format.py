@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import io
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -51,6 +52,9 @@ class _Body:
         if size == self.size:  # With the header, so that the checksum applies.
             return self.member.read(0, self.member.size)[self.start :]
         return self.member.read(self.start + start, size)
+
+    def read_parts(self, start: int, size: int, step: int) -> Iterator[np.ndarray]:
+        return self.member.read_parts(self.start + start, size, step, head=self.start)
 
 
 def _array(member: zips.Member) -> Tensor | Unreadable | None:

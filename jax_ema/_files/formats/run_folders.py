@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from jax_ema._files.formats import file_names, shards
+from jax_ema._files.formats import file_names, folder_format, shards
+from jax_ema._files.formats.contents import Contents
 from jax_ema._files.formats.orbax import folders, steps
 from jax_ema._files.storage import addresses, hub, spans
 
@@ -22,6 +23,21 @@ def list_checkpoints(address: addresses.Address) -> list[Path]:
         unfinished = steps.list_unfinished(folder)
         others = [child for child in others if child.name not in unfinished]
         return files + [c for c in others if steps.surviving(c).is_dir() or folders.is_msgpack(c)]
+
+
+def has_series(address: addresses.Address, contents: Contents | None) -> bool:
+    """Whether a path has several of a run's saves, given what it gave as one checkpoint, if any."""
+    path = addresses.resolve(address)
+    if contents and contents.path == path and not contents.unread and not contents.members:
+        return False
+    found = list_checkpoints(path)
+    if len(found) < 2 or steps.is_checkpoint(path):
+        return False
+    if contents is None or contents.step is not None:
+        return True
+    kinds = (file_names.EMA_PYTORCH, file_names.EDM2)
+    has_snapshots = any(kind.fullmatch(child.name) for kind in kinds for child in found)
+    return has_snapshots or list(contents.unread.values()).count(folder_format.IN_SERIES) > 1
 
 
 def _list_children(folder: Path) -> list[Path]:

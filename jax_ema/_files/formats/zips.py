@@ -38,13 +38,13 @@ class Member(NamedTuple):
             self._require_checksum(zlib.crc32(data.data))
         return data
 
-    def read_parts(self, start: int, size: int, step: int) -> Iterator[np.ndarray]:
-        """A wrong checksum is raised after the last part."""
-        checksum = 0
+    def read_parts(self, start: int, size: int, step: int, head: int = 0) -> Iterator[np.ndarray]:
+        """A wrong checksum is raised after the last part. It covers `head` bytes before them."""
+        checksum = zlib.crc32(self.read(0, head).data) if head else 0
         for data in self._open(start + size).read_parts(start, size, step):
             checksum = zlib.crc32(data.data, checksum)
             yield data
-        if self._has_checksum_for(size):
+        if self._has_checksum_for(head + size):
             self._require_checksum(checksum)
 
     def _has_checksum_for(self, size: int) -> bool:

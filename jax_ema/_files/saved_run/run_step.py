@@ -12,6 +12,7 @@ _STEP_KEYS = (
     *("meta.iter", "timestamp.Timestamp.batch", "timestamp.batch"),
 )
 _STEPS_OR_LENGTH = ("steps", "num_steps", "train_steps")  # These may be the run's planned length.
+_KOHYA_STEP = "ss_steps"
 _STATE_KEYS = ("", "state", "train_state", "training_state")
 _EPOCH_KEYS = ("epoch", "start_epoch", "state.epoch", "meta.epoch")
 
@@ -31,7 +32,15 @@ def list_script_steps(index: Index) -> dict[str, int]:
     for state in states:
         if (name := join(parent(state), "step")) in found:
             found[name] = _count_updates(index, state, found[name])
+    if (noted := read_kohya_step(index)) is not None:
+        found[_KOHYA_STEP] = noted
     return found
+
+
+def read_kohya_step(index: Index) -> int | None:
+    """kohya's scripts note it in the header of each safetensors file."""
+    text = index.contents.header.get(_KOHYA_STEP, "")
+    return int(text) if text.isdecimal() and len(text) < 19 else None
 
 
 def _count_updates(index: Index, state: str, step: int) -> int:

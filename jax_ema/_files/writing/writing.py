@@ -22,11 +22,12 @@ from jax_ema._files.layouts import table
 from jax_ema._files.layouts.builders import Export
 from jax_ema._files.reading.views import adapter_settings
 from jax_ema._files.storage import addresses
-from jax_ema._files.storage.atomic_write import refuse_to_replace, replace_files
+from jax_ema._files.storage.atomic_write import Files, refuse_to_replace, replace_files
 from jax_ema._files.writing import adapter_configs, base_files, bases, metadata, peft, pretrained
 
 LAYOUTS = table.WRITABLE
 """The layouts that `write` can write."""
+_SHARD_BYTES = 5 * 10**9
 _FOLDER_WRITERS = {"pretrained": pretrained.lay_out, "peft": peft.lay_out}
 StateDicts = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
@@ -39,7 +40,7 @@ def write(
     online: Mapping[str, Any] | None = None,
     count: int | None = None,
     overwrite: bool = False,
-    shard_bytes: int = 5 * 10**9,
+    shard_bytes: int = _SHARD_BYTES,
     layout: str = table.DEFAULT,
     dtype: Any = None,
     settings: Mapping[str, Any] | None = None,
@@ -94,11 +95,7 @@ def write(
         borrowed = _write_folder(job, layout, overwrite)
         return None if base is None else borrowed
 
-    is_file = path.suffix.lower() in SUFFIXES
-    if not is_file:
-        _require_orbax_folder(path, layout, trained)
-    elif not overwrite and file_plans.existing(path):  # Before the work; it is checked again later.
-        raise refuse_to_replace(path)
+    is_file = _check_path(path, layout, trained, overwrite)
     first = _prepare(pretrained.require_one(copies), base, dtype)
     if trained is not None:
         trained = adapter_settings.add_given(trained, adapter_config)
@@ -109,6 +106,35 @@ def write(
     else:
         _write_orbax(path, first, overwrite)
     return None if base is None else bases.list_borrowed(first)
+
+
+def rehearse(
+    address: str, weights: Weights, layout: str, base: str | None, dtype: Any, overwrite: bool
+) -> None:
+    """Raises as `write` would for these arguments, so that long work need not end in a refusal."""
+    path = addresses.resolve(address)
+    if table.get(layout).is_folder:
+        job = pretrained.FolderJob(path, [weights], base, dtype, _SHARD_BYTES)
+        files = _lay_out_folder(job, layout).files
+        if not overwrite and (_list_stale(files) or _list_old_variants(files)):
+            raise refuse_to_replace(path)
+    elif _check_path(path, layout, None, overwrite):
+        _arrange(_prepare(weights, base, dtype), None, layout)
+    else:
+        from jax_ema._files.formats.orbax import swapping
+
+        _prepare(weights, base, dtype)
+        swapping.require_replaceable(addresses.absolute(path), overwrite)
+
+
+def _check_path(path: Path, layout: str, trained: Weights | None, overwrite: bool) -> bool:
+    """Returns whether it names a file, and not an Orbax folder."""
+    is_file = path.suffix.lower() in SUFFIXES
+    if not is_file:
+        _require_orbax_folder(path, layout, trained)
+    elif not overwrite and file_plans.existing(path):  # Before the work; it is checked again later.
+        raise refuse_to_replace(path)
+    return is_file
 
 
 def _give_roles(weights: Any, ema: Any, online: Any) -> tuple[list[Weights], Weights | None]:
@@ -152,22 +178,11 @@ def _write_orbax(path: Path, weights: Weights, overwrite: bool) -> None:
 
 def _write_folder(job: pretrained.FolderJob, layout: str, overwrite: bool) -> list[str]:
     """Returns the names of the weights that came from the base."""
-    if job.folder.suffix.lower() in SUFFIXES or job.folder.is_file():
-        raise ArgumentError(f"The {layout} layout is a folder, and {job.folder} names a file.")
-    with addresses.reaching(job.folder):
-        files, borrowed = _FOLDER_WRITERS[layout](job)
-    models = {
-        p.with_name(p.name.removesuffix(INDEX_SUFFIX)) for p in files if ".safetensors" in p.name
-    }
-
-    def list_stale() -> list[Path]:
-        old_models = [old for path in models for old in file_plans.existing(path)]
-        return old_models + [path for path in files if path.exists()]
-
-    old = _list_old_variants(models, set(files))
+    files, borrowed = _lay_out_folder(job, layout)
+    old = _list_old_variants(files)
     if old and not overwrite:
         raise refuse_to_replace(job.folder)
-    replace_files(job.folder, files, list_stale, overwrite)
+    replace_files(job.folder, files, lambda: _list_stale(files), overwrite)
     if old:
         warn(
             "The folder still has older weights in other formats. Delete them before you publish "
@@ -176,10 +191,29 @@ def _write_folder(job: pretrained.FolderJob, layout: str, overwrite: bool) -> li
     return borrowed
 
 
-def _list_old_variants(models: set[Path], written: set[Path]) -> list[str]:
+def _lay_out_folder(job: pretrained.FolderJob, layout: str) -> pretrained.Folder:
+    if job.folder.suffix.lower() in SUFFIXES or job.folder.is_file():
+        raise ArgumentError(f"The {layout} layout is a folder, and {job.folder} names a file.")
+    with addresses.reaching(job.folder):
+        return _FOLDER_WRITERS[layout](job)
+
+
+def _list_models(files: Files) -> set[Path]:
+    weight_files = (path for path in files if ".safetensors" in path.name)
+    return {path.with_name(path.name.removesuffix(INDEX_SUFFIX)) for path in weight_files}
+
+
+def _list_stale(files: Files) -> list[Path]:
+    old_models = [old for path in _list_models(files) for old in file_plans.existing(path)]
+    return old_models + [path for path in files if path.exists()]
+
+
+def _list_old_variants(written: Files) -> list[str]:
     """They are not ours to delete, but `variant=` or `use_safetensors=False` would load them."""
     old = []
-    for model in sorted(model for model in models if addresses.is_folder(model.parent)):
+    for model in sorted(
+        model for model in _list_models(written) if addresses.is_folder(model.parent)
+    ):
         stem, new = model.name.partition(".")[0], {*file_plans.existing(model), *written}
         alike = re.compile(rf"(pytorch_|tf_|flax_)?{re.escape(stem)}[.-].*")
         found = (file for file in model.parent.iterdir() if alike.fullmatch(file.name))

@@ -1,6 +1,5 @@
 """`to_flax`, `from_flax` and `convert`."""
 
-import collections
 import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping
@@ -21,6 +20,7 @@ from jax_ema.pytorch._converting import fitting, transfer
 from jax_ema.pytorch._converting import plan as plans
 from jax_ema.pytorch._converting.plan import Plan
 from jax_ema.pytorch._converting.rules import Rule
+from jax_ema.pytorch._converting.torch_state import keep_mark, open_module
 
 Like = TypeVar("Like")
 
@@ -82,39 +82,11 @@ def from_flax(tree: Any, *, like: Any = None, rules: Iterable[Rule] = ()) -> dic
         plan = _plan_export(model, rules)
         arrays = _load_all(transfer.to_state_dict(plan))
         return {k: arrays[k] for k in (*_block_by_block(plan), *arrays) if k in arrays}
-    like, own = _open_module(like) if is_torch(like, "Module") else (like, as_weights(like))
+    like, own = open_module(like) if is_torch(like, "Module") else (like, as_weights(like))
     plan, torch = fitting.fit(model, rules, own, is_export=True)
     plan = dataclasses.replace(plan, steps=[step for step in plan.steps if step.unit.leaves])
     arrays = _as_in(torch, _load_all(transfer.to_state_dict(plan)), plan)
-    return _keep_mark(like, own, dict(zip(own, arrays.values(), strict=True)))
-
-
-def _open_module(module: Any) -> tuple[Mapping[str, Any], Weights]:
-    """Its state dict, and the same as `Weights` that know the buffers.
-
-    A hook may rename an entry or make a new tensor for it, so either may show a buffer.
-    """
-    state = module.state_dict(keep_vars=True)
-    declared = dict(module.named_buffers(remove_duplicate=False))
-    ids = set(map(id, declared.values()))
-    buffers = tuple(
-        name
-        for name, value in state.items()
-        if name in declared or id(value) in ids or name.rpartition(".")[2] == "_extra_state"
-    )
-    return state, dataclasses.replace(as_weights(state), buffers=buffers)
-
-
-def _keep_mark(
-    like: Mapping[str, Any], own: Weights, arrays: dict[str, np.ndarray]
-) -> dict[str, np.ndarray]:
-    """`state_dict()` notes its layers' versions on its result, which also vouches for the order."""
-    from_file = {name.removesuffix("."): entry for name, entry in own._origin.versions.items()}
-    if not hasattr(like, "_metadata") and (not from_file or own.ordered is False):
-        return arrays
-    marked = collections.OrderedDict(arrays)
-    vars(marked)["_metadata"] = getattr(like, "_metadata", from_file)
-    return marked
+    return keep_mark(like, own, dict(zip(own, arrays.values(), strict=True)))
 
 
 def _plan_export(model: Model, rules: Iterable[Rule]) -> Plan:

@@ -48,9 +48,11 @@ def test_files_of_every_kind_add_up_to_the_float64_sum(tmp_path, count, dtype):
 
 @pytest.mark.parametrize("damaged", [0, 1])
 def test_a_damaged_record_is_noticed_and_nothing_is_written(tmp_path, damaged):
-    paths = [tmp_path / "a.pt", tmp_path / "b.pt"]
-    for path in paths:
-        torch.save({"fc.weight": torch.ones(SHAPE)}, path)
+    paths = [tmp_path / "a.pt", tmp_path / "b.npz"]
+    torch.save({"fc.weight": torch.ones(SHAPE)}, paths[0])
+    np.savez(paths[1], **{"fc.weight": np.full(SHAPE, 3, "f4")})
+    whole = jax_ema.merge([jax_ema.read(path).weights() for path in paths])
+    assert (whole["fc.weight"] == 2).all()
     data = bytearray(paths[damaged].read_bytes())
     data[len(data) // 2] ^= 1
     paths[damaged].write_bytes(data)

@@ -17,7 +17,7 @@ _REMOTE_LAYERS = 2  # Each is a request. The others are read only if these were 
 
 def choose(average: Average, tensors: Tensors, buffers: Buffers) -> Tensors:
     """By default, the average's own, except in the layers where it never updated them."""
-    trained, layers = average.names.trained, _list_layers(tensors)
+    trained, layers = average.names.trained, list_layers(tensors)
     if buffers == "stored":
         return tensors
     if buffers is None:
@@ -26,7 +26,7 @@ def choose(average: Average, tensors: Tensors, buffers: Buffers) -> Tensors:
     return tensors | {name: trained[name] for name in names if name in trained}
 
 
-def _list_layers(tensors: Tensors) -> list[str]:
+def list_layers(tensors: Tensors) -> list[str]:
     """Each layer that has statistics, by the name of its variance."""
     ends = tuple(_MEANS)
     variances = [name for name in tensors if name.endswith(ends) and last(name) in _MEANS]

@@ -11,7 +11,7 @@ from jax_ema._files.formats import file_names, run_folders
 from jax_ema._files.index import values
 from jax_ema._files.reading.decision.decide import decide
 from jax_ema._files.reading.proposals.evidence import Evidence
-from jax_ema._files.reading.runs import series_steps
+from jax_ema._files.reading.runs import kohya, series_steps
 from jax_ema._files.reading.runs.series_steps import Series
 from jax_ema._files.reading.views.checkpoint import Checkpoint
 from jax_ema._files.storage import addresses
@@ -35,7 +35,8 @@ def open_series(
     begins with the `last` few before that, of which none may be damaged.
     """
     opened, damaged = _open_all(run_folders.list_checkpoints(address), read)
-    series = _find_series(opened)
+    series = _find_series(kohya.keep_one_run(opened))
+    kohya.warn_of_unused_final(opened, series)
     paths = list(series) if step is None or not series else series_steps.end_at(step, series)
     paths = paths[-last:] if last else paths
     patterns = set(map(file_names.find_pattern, series))

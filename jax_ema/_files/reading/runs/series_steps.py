@@ -9,6 +9,7 @@ from typing import Any
 
 from jax_ema._base.errors import CheckpointError, listing
 from jax_ema._files.formats import file_names
+from jax_ema._files.reading.runs import kohya
 from jax_ema._files.reading.views.checkpoint import Checkpoint
 from jax_ema._files.saved_run import run_step
 
@@ -28,7 +29,10 @@ def _list_steps(ckpts: Collection[Checkpoint]) -> Counts | None:
 def find_places(chosen: Series) -> Iterable[tuple[int, ...]]:
     """For each checkpoint, a key that puts it in the run's order."""
     numbers = [(number,) for number in file_names.find_numbers(list(chosen)) or ()]
-    if not file_names.find_named_steps(list(chosen)) and (stored := _list_steps(chosen.values())):
+    if noted := kohya.list_steps(chosen):
+        if not kohya.has_restarted(chosen):
+            return [(step,) for step in noted]
+    elif not file_names.find_named_steps(list(chosen)) and (stored := _list_steps(chosen.values())):
         _require_one_count(chosen, stored, numbers)
         return [(step,) for step in stored]
     if numbers:
