@@ -17,7 +17,7 @@ nav:
       - Converting models: converting.md
       - Moving a run: resuming.md
       - Publishing: publishing.md
-      - Post-hoc averaging: posthoc.md
+      - Which weights should I ship?: posthoc.md
       - Merging: merging.md
       - Coming from another library: coming-from.md
   - API:

@@ -11,7 +11,7 @@ from flax import nnx
 WIDTH, LENGTH, SYMBOLS = 32, 32, 128
 _TEXT = np.frombuffer(" ".join(" ".join(topics.values()).split()).encode("ascii", "ignore"), "u1")
 _WINDOWS = _TEXT[: len(_TEXT) // (LENGTH + 1) * (LENGTH + 1)].reshape(-1, LENGTH + 1)
-_HELD_OUT, _TRAINING = _WINDOWS[::10], np.delete(_WINDOWS, slice(None, None, 10), axis=0)
+HELD_OUT, TRAINING = _WINDOWS[::10], np.delete(_WINDOWS, slice(None, None, 10), axis=0)
 
 
 class Block(nnx.Module):
@@ -45,8 +45,8 @@ class Transformer(nnx.Module):
         return self.net(self.symbols(text) + self.positions(jnp.arange(LENGTH)))
 
 
-def batch(seed: jax.Array) -> jax.Array:
-    return jax.random.choice(jax.random.key(seed), _TRAINING, (16,))
+def batch(seed: jax.Array, windows: np.ndarray = TRAINING) -> jax.Array:
+    return jax.random.choice(jax.random.key(seed), windows, (16,))
 
 
 def loss(model: Transformer, windows: jax.Array) -> jax.Array:
@@ -56,4 +56,4 @@ def loss(model: Transformer, windows: jax.Array) -> jax.Array:
 
 @nnx.jit
 def held_out_loss(model: Transformer) -> jax.Array:
-    return loss(model, jnp.asarray(_HELD_OUT))
+    return loss(model, jnp.asarray(HELD_OUT))

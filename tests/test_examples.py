@@ -50,7 +50,9 @@ def test_teacher(run):
 
 def test_posthoc_sweep(run, tmp_path):
     output = run("posthoc_sweep.py")
-    assert float(re.search(r"(\S+) +\S+ +best", output)[1]) < losses(output)[-1]
+    marks = (r"trained weights at 6000 +(\S+)", r"stored average ema at 6000 +(\S+)", r"of (\S+)\.")
+    last, stored, winner = (float(re.search(mark, output)[1]) for mark in marks)
+    assert winner < 0.95 * stored < last
     assert (tmp_path / "sweep.png").stat().st_size > 10_000
 
 

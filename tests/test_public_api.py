@@ -36,6 +36,7 @@ MADE_BY_US = (
     "Rule",
     "Run",
     "Schedule",
+    "Sweep",
     "Weights",
 )
 

@@ -2,8 +2,9 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -71,10 +72,15 @@ def average_later(moments: Sequence[Moment], decay: float | None, folder: Path) 
     found = posthoc.weights(run, _TARGET, max_error=_MOST_ERROR)
     if found.keys() != final.trained.keys():
         raise WrongResult("it has other names than the model")
+    error = measure_error(found, final, _TARGET)
+    if error > min(_MOST_ERROR, 2 * (claimed := posthoc.fit(run, _TARGET).error)):
+        raise WrongResult(f"it is off by {error:.2f} of the average's lag, and said {claimed:.2f}")
+
+
+def measure_error(found: Mapping[str, Any], moment: Moment, decay: float) -> float:
+    """The distance from the tracked average, as a share of that one's from the trained weights."""
     made, tracked, trained = (
-        np.concatenate([np.asarray(state[name], "f8").ravel() for name in final.trainable])
-        for state in (found, final.averages[_TARGET], final.trained)
+        np.concatenate([np.asarray(state[name], "f8").ravel() for name in moment.trainable])
+        for state in (found, moment.averages[decay], moment.trained)
     )
-    error = np.linalg.norm(made - tracked) / np.linalg.norm(trained - tracked)
-    if error > _MOST_ERROR:
-        raise WrongResult(f"it is off by {error:.2f} of the average's lag")
+    return float(np.linalg.norm(made - tracked) / np.linalg.norm(trained - tracked))

@@ -10,7 +10,7 @@ from jax_ema import Checkpoint, CheckpointError
 from jax_ema._base.errors import FlagsNeeded
 from jax_ema._cli import display
 from jax_ema._cli.sources import Reading, RunReading
-from jax_ema._files.formats import run_folders
+from jax_ema._files.formats import file_names, run_folders
 from jax_ema._files.reading.runs import series
 
 if TYPE_CHECKING:
@@ -64,22 +64,30 @@ def _describe_run(run: "Run") -> dict[str, Any]:
 
 def _describe_series(folder: str, read_one: Any, error: CheckpointError) -> dict[str, Any]:
     """For a run from which no average can be made as it is. It is empty if there is no run."""
-    try:
-        run = series.open_series(folder, read_one)
-    except CheckpointError:
+    steps = _list_steps(folder, read_one)
+    if len(steps) < 2:
         return {}
-    if len(run) < 2:
-        return {}
-    steps = [ckpt.step for ckpt in run.values()]
     return {
-        "checkpoints": list(map(str, run)),
-        "steps": [] if None in steps else steps,
+        "checkpoints": list(map(str, steps)),
+        "steps": [] if None in steps.values() else list(dict.fromkeys(steps.values())),
         "stored_decays": {},
         "max_error": None,
         "problem": str(error),
         "decays": [],
         "widths": [],
     }
+
+
+def _list_steps(folder: str, read_one: Any) -> dict[Path, int | None]:
+    names = {
+        p: file_names.EMA_PYTORCH.fullmatch(p.name) for p in run_folders.list_checkpoints(folder)
+    }
+    if snapshots := sorted((int(name["step"]), path) for path, name in names.items() if name):
+        return {path: step for step, path in snapshots}
+    try:
+        return {path: ckpt.step for path, ckpt in series.open_series(folder, read_one).items()}
+    except CheckpointError:
+        return {}
 
 
 def _suggest_posthoc(folder: str, found: dict[str, Any]) -> list[tuple[object, ...]]:

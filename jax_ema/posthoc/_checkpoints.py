@@ -14,7 +14,7 @@ from typing import cast
 
 import numpy as np
 
-from jax_ema._base.errors import ArgumentError, CheckpointError, listing, warn
+from jax_ema._base.errors import ArgumentError, CheckpointError, FlagsNeeded, listing, warn
 from jax_ema._base.weights import order, sums
 from jax_ema._base.weights.weights import Weights
 from jax_ema._core.decay import Decay, whole
@@ -154,9 +154,10 @@ def _name_rules(run: Series, decay: Decays) -> dict[str, Decay | None]:
     if averaged and (default := averaged[-1]._decision.default):
         return {default.name if default.layout.is_ours else "ema": decay}
     if averaged:
-        raise CheckpointError(
+        raise FlagsNeeded.of(
             f"{path} has the averages {list(last.names)}. Open the folder with "
-            "posthoc.read(folder, decay={name: rule, ...}), for those of one model."
+            "posthoc.read(folder, decay={name: rule, ...}) (--name), for those of one model.",
+            *("--name", averaged[-1].names[0]),
         )
     if decay is not None:
         raise CheckpointError(

@@ -17,7 +17,7 @@ from jax_ema.posthoc._profiles import Grid, Pace
 _MOST_VALUES = 2048  # Of each stored average. They stay in memory.
 _LEAST_WALK = 0.02  # A share of each move. No drift is so steady that the ends give its path.
 _JITTERS = 4  # In each gap. Checkpoints cannot show how fast the weights jitter.
-_START = 2.0  # Training is fastest at its start, which lies before any checkpoint.
+_START = 1.5  # Training is fastest at its start, which lies before any checkpoint.
 
 
 def take_sample(weights: Weights, names: Sequence[str]) -> np.ndarray:

@@ -4,10 +4,11 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from jax_ema import presets
 from jax_ema._base.errors import CheckpointError
-from jax_ema._core.decay import Schedule, as_schedule, find_stride
+from jax_ema._core.decay import DEFAULT, Schedule, as_schedule, find_stride
 from jax_ema._files.saved_run.description import SavedAverage
 from jax_ema.posthoc._profiles import History
 
@@ -27,14 +28,17 @@ class StoredRule:
         return History(schedule, settings.get("every", 1), settings.get("start", 0), debias)
 
     def find_schedule(self, assumed_stride: int = 1) -> Schedule | None:
-        """The one that has the same decay at every checkpoint, if they agree on that.
+        """The one that has the same decay at every checkpoint, if they agree on that; or else
+        `ema`'s default, if each has the decay that it gives there.
 
         `assumed_stride` counts where no state has noted its own.
         """
         decays = [average.scalars.settings.get("last_decay") for average in self.averages]
-        acted = [decay for decay in decays if decay != 1]
-        if len(acted) < 2 or len(set(acted)) > 1 or acted[0] is None or len(self._strides) > 1:
+        acted: list[Any] = [decay for decay in decays if decay != 1]
+        if len(acted) < 2 or None in acted or len(self._strides) > 1:
             return None
+        if len(set(acted)) > 1:
+            return None if self._find_misfit(self.make_history(DEFAULT)) else DEFAULT
         every = self.averages[-1].link.settings.get("every", 1)
         if not self._strides or self._strides == {1}:
             return as_schedule(acted[0] ** (1 / (every * assumed_stride)))
@@ -65,6 +69,13 @@ class StoredRule:
         )
 
     def check(self, history: History) -> None:
+        if misfit := self._find_misfit(history):
+            raise CheckpointError(
+                f"{misfit}. Pass decay= what ema was given; if that changed, one schedule for the "
+                "whole run."
+            )
+
+    def _find_misfit(self, history: History) -> str | None:
         """Each state has the decay of its last update, to float32's precision."""
         for average, count in zip(self.averages, self.counts, strict=True):
             last, expected = average.scalars.settings.get("last_decay"), history.last_rate(count)
@@ -75,11 +86,11 @@ class StoredRule:
             ):
                 cause = f"its last decay was {last:.7g}, not {1 - expected:.7g}"
             if cause:
-                raise CheckpointError(
+                return (
                     f"The average {average.name!r} in {average.link.index.path} was not kept with "
-                    f"{history.schedule!r}: {cause}. Pass decay= what ema was given; if that "
-                    "changed, one schedule for the whole run."
+                    f"{history.schedule!r}: {cause}"
                 )
+        return None
 
 
 def explain_stride(noted: int | None, schedule: Schedule) -> str | None:

@@ -55,7 +55,10 @@ class Profile:
         if not ages[telling]:
             return None
         decay = round(float(self.shares[telling] ** (1 / ages[telling])), 12)
-        return decay if 0 < decay < 1 and np.allclose(self.shares, decay**ages, 0, 1e-7) else None
+        if not (0 < decay < 1 and np.allclose(self.shares, decay**ages, 0, 1e-7)):
+            return None
+        stored = np.float32(decay)  # A state holds 0.99 as 0.9900000095.
+        return float(str(stored)) if abs(float(stored) - decay) < 1e-11 else decay
 
     def encode(self) -> dict[str, str]:
         """The stored form: base64 of little-endian int32 steps and float64 shares."""

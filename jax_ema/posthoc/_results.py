@@ -9,6 +9,7 @@ from jax_ema._base.errors import ArgumentError
 from jax_ema.posthoc import _plotting
 from jax_ema.posthoc._reconstructing import Width
 from jax_ema.posthoc._scoring import Scored, Scorer
+from jax_ema.posthoc._search import WIDTHS
 from jax_ema.posthoc._solver import Fit
 
 _SAME_LENGTH = 1e-6  # Of the run up to the average's end.
@@ -80,18 +81,16 @@ class Sweep:
 
     def _find_edge(self) -> str | None:
         """Says if no candidate lies beyond the winner in some direction."""
+        won, counts = self.winner, {one.count for one in self.candidates}
         lengths = [one.length / max(one.count, 1) for one in self.candidates]
-        own, counts = (
-            lengths[self.candidates.index(self.winner)],
-            {c.count for c in self.candidates},
-        )
+        own = lengths[self.candidates.index(won)]
         edges = {
             "no shorter average was scored": own <= min(lengths) + _SAME_LENGTH,
             "no longer average was scored": own >= max(lengths) - _SAME_LENGTH,
-            "no earlier end was scored": self.winner.count == min(counts) < max(counts),
+            "no wider sigma_rel was scored": won._point.target is WIDTHS[-1],
+            "no earlier end was scored": won.count == min(counts) < max(counts),
         }
-        found = " and ".join(edge for edge, applies in edges.items() if applies)
-        return f"It lies at an edge: {found}." if found else None
+        return next((f"It lies at an edge: {edge}." for edge in edges if edges[edge]), None)
 
 
 def conclude(scorer: Scorer, max_error: float, make: Callable[[Scored], Any]) -> Sweep:

@@ -16,7 +16,7 @@ from jax_ema.posthoc._reconstructing import Width
 from jax_ema.posthoc._runs import Run
 from jax_ema.posthoc._scoring import Point, Scorer
 
-WIDTHS = tuple(map(Width, (0.03, 0.05, 0.075, 0.10, 0.15, 0.20, 0.25)))
+WIDTHS = tuple(map(Width, (0.03, 0.05, 0.075, 0.10, 0.15, 0.20, 0.25, 0.28)))
 _ROUND_RATES = (7, 5, 3, 2, 1.5, 1)  # In each power of ten, for 1 - decay.
 _SHORTEST, _LONGEST = 1 / 16, 2.0  # An average's memory: of a gap between checkpoints, of the run.
 _RUNG = 1.45  # About the ratio of the lengths of neighbouring widths, and of decays.
@@ -58,7 +58,7 @@ class AverageSearch:
         if len(baselines) >= self._budget:
             raise ArgumentError(f"max_evaluations must be above {len(baselines)} for this run.")
         self._score_all(baselines)
-        middle = len(widths) // 2
+        middle = (len(widths) - 1) // 2
         self._descend(widths, [middle])
 
         # A wider average would blur the best end. A run may also recover a little after it has

@@ -232,7 +232,7 @@ def test_an_error_of_our_own_keeps_its_traceback(cli, monkeypatch):
         cli("diff run.pt")
 
 
-@pytest.mark.parametrize("command", ["inspect", "convert", "diff", "merge", "posthoc"])
+@pytest.mark.parametrize("command", ["inspect", "convert", "diff", "merge", "posthoc", "sweep"])
 def test_every_command_takes_the_same_flags_for_its_source(cli, command):
     text = cli(f"{command} --help")
     flags = (

@@ -45,6 +45,27 @@ def test_a_constant_decay_is_read_from_the_state(tmp_path, options):
     check(tmp_path, 0.06)
 
 
+def test_the_default_warm_up_is_read_from_the_state_and_no_other_is_taken_for_it(tmp_path):
+    train(tmp_path / "default", jax_ema.ema())
+    check(tmp_path / "default", 0.06)
+    train(tmp_path / "other", jax_ema.ema(schedules.warmup(0.9999, offset=11)))
+    with pytest.raises(CheckpointError, match="decay="):
+        posthoc.read(tmp_path / "other")
+
+
+def test_a_sweep_scores_the_runs_own_copies_first_and_inspect_names_the_decay(tmp_path, cli):
+    train(tmp_path / "run", jax_ema.ema({"slow": 0.995, "fast": 0.9}))
+    goal, run = reference(WALK[:201], 0.98), posthoc.read("run", decay={"slow": None, "fast": None})
+    result = posthoc.sweep(run, lambda p: jnp.abs(p["w"] - goal).sum(), like={"w": jnp.zeros(512)})
+    stored = [WALK[-1], reference(WALK, 0.9), reference(WALK, 0.995)]
+    expected = [np.abs(one - goal).sum() for one in stored]
+    assert [one.loss for one in result.candidates[:3]] == pytest.approx(expected, rel=1e-4)
+    assert (result.winner.label, result.decay) == ("decay 0.98 at 200", 0.98)
+    assert "-o best.safetensors --name fast" in cli("inspect run")
+    train(tmp_path / "one", jax_ema.ema(0.99))
+    assert "ema: 0.99\n" in cli("inspect one")
+
+
 def test_an_average_that_was_set_is_not_debiased(tmp_path):
     link = jax_ema.ema(0.995, debias=True)
     train(tmp_path, link, lambda state: jax_ema.set_ema(state, state.params, count=0))

@@ -31,6 +31,8 @@ def make():
 layers = collections.OrderedDict(body=torch.nn.Linear(4, 8), head=torch.nn.Linear(8, 2))
 torch_model, flax_model = torch.nn.Sequential(layers), nnx.Sequential(make().body, make().head)
 x = numpy.arange(12, dtype="f4").reshape(3, 4)
+def make_torch(): return torch_model
+def loss(model): return model(torch.tensor(x)).square().mean()
 """
 
 

@@ -8,6 +8,7 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+from ema_pytorch import PostHocEMA
 from hub_models import unet
 from safetensors.torch import load_file, save_file
 
@@ -153,6 +154,19 @@ def test_inspect_asks_for_what_a_run_does_not_store(cli):
     [sweep, _] = list_next(cli("inspect run"))
     cli(sweep.replace("module:function", "my_model:near_five").replace("DECAY", "0.99"))
     assert "can make" in cli("inspect run --stored-decay 0.99")
+
+
+def test_inspect_sums_up_the_snapshots_of_posthocema(cli):
+    model = nn.ModuleDict({"fc": nn.Linear(8, 40, bias=False)})
+    saving = {"checkpoint_every_num_steps": 20, "checkpoint_folder": "run"}
+    average = PostHocEMA(model, sigma_rels=(0.05, 0.1), update_every=1, **saving)
+    for _ in range(100):
+        model["fc"].weight.data += 0.01 * torch.randn(40, 8)
+        average.update()
+    text = cli("inspect run")
+    assert "20 to 100, every 20" in text
+    filled = {"module:function": "my_model:near_five", "FIRST": "0.05", "SECOND": "0.1", "N": "1"}
+    cli(" ".join(filled.get(word, word) for word in list_next(text)[0].split()))
 
 
 def test_inspect_offers_a_merge_where_the_steps_are_unknown(cli):
