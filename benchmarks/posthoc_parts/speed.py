@@ -75,7 +75,7 @@ def solve(folder: Path) -> None:
 def memory(folder: Path) -> None:
     start = "import jax; from jax_ema import posthoc, schedules; jax.numpy.zeros(1)\n"
     scripts = {"idle": start}
-    for count, targets in ((4, 1), (16, 1), (16, 3)):
+    for count, targets in ((4, 1), (16, 1), (32, 1), (16, 3)):
         if targets == 1:
             held = write_snapshots(folder / str(count), 100 * np.arange(1, count + 1), 2**25)
             print(f"A save of 256 MiB held training for {held:.3f} s")
