@@ -102,11 +102,7 @@ def sweep(
         _check_plot(plot, force)
     score = inputs.load_function("--evaluate", evaluate)
     user = _UserModel(*inputs.build_model(model)) if model else _UserModel(None, ())
-    if batches and (keep_statistics or not is_torch(user.model, "Module")):
-        raise typer.BadParameter(
-            "--batches goes with a PyTorch module as --model, and not with --keep-statistics. For "
-            "a Flax model, pass batches= to posthoc.sweep in Python."
-        )
+    training_data = _load_batches(batches, keep_statistics, user.model)
     run = run_reading.read(folder, reading)
     last, name = run.averages[-1]
     stored = jax_ema.posthoc.weights(run, name, count=last)
@@ -118,7 +114,7 @@ def sweep(
         lambda weights: score(user.wrap(weights, stored)),
         like=None if user.rules else user.model,
         count=count,
-        batches=inputs.load_function("--batches", batches)() if batches else _keep(keep_statistics),
+        batches=training_data,
         max_error=max_error,
         max_evaluations=max_evaluations,
         progress=True,
@@ -136,8 +132,16 @@ def sweep(
         display.say(f"Drew {plot}.")
 
 
-def _keep(keep_statistics: bool) -> Any:
-    return False if keep_statistics else None
+def _load_batches(function: str | None, keep_statistics: bool, model: Any) -> Any:
+    """The `batches` of `posthoc.sweep`."""
+    if function is None:
+        return False if keep_statistics else None
+    if keep_statistics or not is_torch(model, "Module"):
+        raise typer.BadParameter(
+            "--batches goes with a PyTorch module as --model, and not with --keep-statistics. For "
+            "a Flax model, pass batches= to posthoc.sweep in Python."
+        )
+    return inputs.load_function("--batches", function)()
 
 
 def _check_plot(path: Path, force: bool) -> None:

@@ -68,18 +68,7 @@ def solve(
     profiles, noise = [one.profile for one in stored], np.array([one.noise for one in stored])
     grid = _make_grid(profiles, targets)
     steps, widths = grid.steps, grid.widths * pace.at(grid.steps)
-    breaks = sorted({cause for profile in profiles for cause in profile.unknown})
-    scale = np.sqrt([*widths, *(widths[steps < cause.count].sum() for cause in breaks)])
-
-    def lay_out(profile: Profile) -> np.ndarray:
-        """The distance between two of these is the expected one between their averages.
-
-        An unknown history may differ from the assumed one at every step up to its break.
-        """
-        unknown = [profile.unknown.get(cause, 0) for cause in breaks]
-        return np.concatenate([profile.at(steps), unknown]) * scale
-
-    basis, wanted = (np.stack(list(map(lay_out, group)), axis=1) for group in (profiles, targets))
+    basis, wanted = _lay_out(profiles, targets, steps, widths)
     curves = np.stack([profile.at(steps) for profile in profiles], axis=1)
     samples = np.stack([one.sample for one in stored], axis=1)
 
@@ -106,6 +95,24 @@ def solve(
             spread = math.sqrt(excess * movement.expect(lag, grid)) or spread
         fits.append(Fit(shares, math.hypot(miss, rounding) / spread, steps, curve, fitted))
     return fits
+
+
+def _lay_out(
+    stored: Sequence[Profile], targets: Sequence[Profile], steps: np.ndarray, widths: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """A column for each profile. The distance between two is that expected of their averages.
+
+    An unknown history may differ from the assumed one at every step up to its break.
+    """
+    breaks = sorted({cause for profile in stored for cause in profile.unknown})
+    scale = np.sqrt([*widths, *(widths[steps < cause.count].sum() for cause in breaks)])
+
+    def make_column(profile: Profile) -> np.ndarray:
+        unknown = [profile.unknown.get(cause, 0) for cause in breaks]
+        return np.concatenate([profile.at(steps), unknown]) * scale
+
+    basis, wanted = (np.stack(list(map(make_column, group)), axis=1) for group in (stored, targets))
+    return basis, wanted
 
 
 def _mix(basis: np.ndarray, wanted: np.ndarray, noise: np.ndarray) -> np.ndarray:
