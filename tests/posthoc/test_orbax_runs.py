@@ -53,6 +53,11 @@ def test_the_default_warm_up_is_read_from_the_state_and_no_other_is_taken_for_it
         posthoc.read(tmp_path / "other")
 
 
+def test_a_warm_up_that_has_not_reached_its_limit_is_the_default_so_far(tmp_path):
+    train(tmp_path, jax_ema.ema({"fast": 0.97, "warm": schedules.warmup(0.999)}))
+    check(posthoc.read(tmp_path, decay={"warm": None}), 0.06)
+
+
 def test_a_sweep_scores_the_runs_own_copies_first_and_inspect_names_the_decay(tmp_path, cli):
     train(tmp_path / "run", jax_ema.ema({"slow": 0.995, "fast": 0.9}))
     goal, run = reference(WALK[:201], 0.98), posthoc.read("run", decay={"slow": None, "fast": None})
@@ -139,7 +144,7 @@ def test_a_scripts_own_average_may_follow_the_micro_steps(tmp_path, decay, micro
 
 
 def test_schedules_must_be_given_and_must_match_the_state(tmp_path):
-    decays = {"fast": 0.97, "warm": schedules.warmup(0.999)}
+    decays = {"fast": 0.97, "warm": schedules.warmup(0.999, offset=8)}
     train(tmp_path, jax_ema.ema(decays))
     for given, text in (
         (None, r"decay=\{name: rule"),
