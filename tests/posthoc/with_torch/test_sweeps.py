@@ -69,7 +69,14 @@ def test_a_run_that_passed_its_best_is_averaged_up_to_there(decay, gap):
     result = posthoc.sweep(posthoc.read("run", decay=decay), lambda w: calls.append(1) or loss(w))
     assert len(calls) == len(result.candidates) <= 24
     assert loss(result.weights()) == result.winner.loss < min(map(miss, history[::gap])) / 2
-    assert result.winner.count < STEPS and "edge" not in str(result)
+    assert result.winner.count < STEPS and "no earlier end" not in str(result)
+
+
+def test_the_widest_average_is_an_edge_even_if_a_decay_was_longer():
+    """The best is the plain mean up to step 1120, whose sigma_rel is 0.289."""
+    save_circling(lambda t: t - 0.35, decay=None)
+    result = posthoc.sweep("run", loss)
+    assert result.winner.label == "sigma_rel 0.28 at 1100" and "edge: no wider" in str(result)
 
 
 def test_the_decay_is_near_the_best_that_could_have_been_tracked():
@@ -78,7 +85,7 @@ def test_the_decay_is_near_the_best_that_could_have_been_tracked():
     best = min(tracked, key=tracked.get)
     result = posthoc.sweep(posthoc.read("run", decay=0.99), loss)
     assert 0.5 < (1 - result.decay) / (1 - best) < 2
-    assert result.winner.loss < 1.1 * tracked[best]
+    assert result.winner.loss < 1.1 * tracked[best] and "edge" not in str(result)
     assert [one.loss for one in result.candidates[:2]] == pytest.approx(
         [miss(history[-1]), miss(reference(history, 0.99))], rel=1e-3
     )
