@@ -157,7 +157,7 @@ def test_inspect_asks_for_what_a_run_does_not_store(cli):
 
 
 def test_inspect_sums_up_the_snapshots_of_posthocema(cli):
-    model = nn.ModuleDict({"fc": nn.Linear(8, 40, bias=False)})
+    model = torch.nn.ModuleDict({"fc": torch.nn.Linear(8, 40, bias=False)})
     saving = {"checkpoint_every_num_steps": 20, "checkpoint_folder": "run"}
     average = PostHocEMA(model, sigma_rels=(0.05, 0.1), update_every=1, **saving)
     for _ in range(100):
