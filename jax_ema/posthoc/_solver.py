@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from jax_ema.posthoc._movement import Movement
-from jax_ema.posthoc._profiles import EXACT_UP_TO, Grid, Pace, Profile
+from jax_ema.posthoc._profiles import EXACT_UP_TO, Break, Grid, Pace, Profile
 from jax_ema.posthoc._runs import StoredAverage
 
 _NEGLIGIBLE = 1e-3  # Of the error.
@@ -68,8 +68,9 @@ def solve(
     profiles, noise = [one.profile for one in stored], np.array([one.noise for one in stored])
     grid = _make_grid(profiles, targets)
     steps, widths = grid.steps, grid.widths * pace.at(grid.steps)
-    basis, wanted = _lay_out(profiles, targets, steps, widths)
-    curves = np.stack([profile.at(steps) for profile in profiles], axis=1)
+    breaks = sorted({cause for profile in profiles for cause in profile.unknown})
+    curves, basis = _lay_out(profiles, breaks, steps, widths)
+    target_curves, wanted = _lay_out(targets, breaks, steps, widths)
     samples = np.stack([one.sample for one in stored], axis=1)
 
     # The nearest in time come first, so that a narrow average needs only a few files.
@@ -77,8 +78,8 @@ def solve(
     mixes = _mix(basis[:, order], wanted, noise[order])[:, np.argsort(order)]
 
     fits = []
-    for target, goal, shares in zip(targets, wanted.T, mixes, strict=True):
-        curve, one_step = target.at(steps), float(pace.at(np.array(target.count - 1)))
+    for target, curve, goal, shares in zip(targets, target_curves.T, wanted.T, mixes, strict=True):
+        one_step = float(pace.at(np.array(target.count - 1)))
         lag = curve - (steps >= target.count)
         # The average's expected distance from the trained weights, or else that of one step.
         spread = math.sqrt(max(widths @ lag**2, one_step))
@@ -98,21 +99,17 @@ def solve(
 
 
 def _lay_out(
-    stored: Sequence[Profile], targets: Sequence[Profile], steps: np.ndarray, widths: np.ndarray
+    profiles: Sequence[Profile], breaks: Sequence[Break], steps: np.ndarray, widths: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A column for each profile. The distance between two is that expected of their averages.
+    """Two columns for each profile: its curve at the steps, and a point.
 
-    An unknown history may differ from the assumed one at every step up to its break.
+    The distance between two points is that expected of their averages. An unknown history may
+    differ from the assumed one at every step up to its break.
     """
-    breaks = sorted({cause for profile in stored for cause in profile.unknown})
+    curves = np.stack([profile.at(steps) for profile in profiles], axis=1)
+    unknown = [[profile.unknown.get(cause, 0) for profile in profiles] for cause in breaks]
     scale = np.sqrt([*widths, *(widths[steps < cause.count].sum() for cause in breaks)])
-
-    def make_column(profile: Profile) -> np.ndarray:
-        unknown = [profile.unknown.get(cause, 0) for cause in breaks]
-        return np.concatenate([profile.at(steps), unknown]) * scale
-
-    basis, wanted = (np.stack(list(map(make_column, group)), axis=1) for group in (stored, targets))
-    return basis, wanted
+    return curves, np.vstack([curves, *unknown]) * scale[:, None]
 
 
 def _mix(basis: np.ndarray, wanted: np.ndarray, noise: np.ndarray) -> np.ndarray:
