@@ -70,6 +70,7 @@ def test_a_run_that_passed_its_best_is_averaged_up_to_there(decay, gap):
     assert len(calls) == len(result.candidates) <= 24
     assert loss(result.weights()) == result.winner.loss < min(map(miss, history[::gap])) / 2
     assert result.winner.count < STEPS and "no earlier end" not in str(result)
+    assert ("edge" in str(result)) == (decay is None)  # That run's edge has the next test.
 
 
 def test_the_widest_average_is_an_edge_even_if_a_decay_was_longer():
