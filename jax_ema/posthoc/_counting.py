@@ -6,7 +6,7 @@ from jax_ema._base.errors import CheckpointError, listing, warn
 from jax_ema._files.reading.result import Average
 from jax_ema._files.reading.runs import series_steps
 from jax_ema._files.reading.runs.series_steps import Counts, Series
-from jax_ema.pytorch._runs import torch_run
+from jax_ema.pytorch._runs import average_counts
 
 
 def find_counts(run: Series, averages: Sequence[Average]) -> Counts:
@@ -15,7 +15,7 @@ def find_counts(run: Series, averages: Sequence[Average]) -> Counts:
     if not stored or None in stored:
         return series_steps.find_steps(run)
     counts = [
-        (count or 0) * torch_run.count_calls_per_update(average)
+        (count or 0) * average_counts.count_calls_per_update(average)
         for count, average in zip(stored, averages, strict=True)
     ]
     if not series_steps.is_rising(counts):

@@ -34,8 +34,9 @@ class Layout:
 
     Counting:
         preset: Its rule in `jax_ema.presets`.
-        counts: What its counter counts: every step, only the steps on which the average acts (with
-            the stride in the settings), or calls that a script may make at any time.
+        counts: What its counter counts: every step; only the steps on which the average acts, as
+            "strides" if the settings have the stride and else as "updates"; or calls that a script
+            may make at any time.
 
     Writing:
         build: What the project's own loader expects to find in a file.
@@ -57,7 +58,7 @@ class Layout:
     is_ours: bool = False
 
     preset: str | None = None
-    counts: Literal["steps", "strides", "calls"] = "calls"
+    counts: Literal["steps", "strides", "updates", "calls"] = "calls"
 
     build: Callable[[Export], Any] | None = None
     needs_count: bool = False

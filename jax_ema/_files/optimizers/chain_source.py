@@ -10,6 +10,7 @@ from jax_ema._files.optimizers import counterparts
 from jax_ema._files.optimizers.counterparts import COUNTERPARTS
 from jax_ema._files.optimizers.optimizer_states import Group, Optimizer
 
+_MOST_FROZEN = 12
 _DECAYS = ("decay", "model_ema_decay", "ema_decay", "smoothing")
 _STRIDES = ("model_ema_steps", "every_n_steps", "ema_update_freq")
 # For each preset, its argument for each setting that a file may have beside the decay.
@@ -28,15 +29,20 @@ _ARGUMENTS = {
 def write(
     found: Sequence[Optimizer],
     weights: Tensors,
+    frozen: list[str],
     preset: str | None,
     settings: Mapping[str, Any] | None,
 ) -> str | None:
-    """None if an optimizer has no counterpart. `settings` are the average's, if there is one."""
+    """None if an optimizer has no counterpart. `settings` are the average's, if there is one.
+
+    `frozen` has the beginnings of the paths that the chain is to leave alone.
+    """
     comments: dict[str, None] = {}
     groups = _list_groups(found, weights, comments)
     if not groups:
         return None
     lines = list(next(iter(groups))) if len(groups) == 1 else _write_partition(groups, comments)
+    lines = _freeze(lines, frozen, comments)
     if settings is not None:
         lines.append(_write_average(preset, settings, comments))
     body = "".join(f"    {line}{'' if line[-1] in '({' else ','}\n" for line in lines)
@@ -73,7 +79,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _write_group(group: Group, comments: dict[str, None]) -> tuple[str, ...] | None:
-    """Only numbers go into the source, so no text from the file can run when it is pasted."""
+    """Only numbers go into the links, so no text from the file can run when they are pasted."""
     settings = {k: v for k, v in group.settings.items() if _is_number(v) or k == "adjust_lr_fn"}
     if group.kind not in COUNTERPARTS:
         return None
@@ -82,10 +88,41 @@ def _write_group(group: Group, comments: dict[str, None]) -> tuple[str, ...] | N
         comments["The rate is the one at this step. Put your schedule in its place."] = None
     if counterparts.decouples(group.kind, settings) is None and settings.get("weight_decay"):
         comments["The file does not tell Adam from AdamW. For AdamW, use optax.adamw."] = None
+    if cause := COUNTERPARTS[group.kind].other_rule(settings):
+        comments[f'{cause}. To accept that, pass changed=("optimizer",).'] = None
     try:
         return (*climb, *COUNTERPARTS[group.kind].source(settings))
     except (KeyError, TypeError, IndexError, OverflowError):  # It lacks a usual setting.
         return None
+
+
+def _freeze(lines: list[str], prefixes: list[str], comments: dict[str, None]) -> list[str]:
+    """The links, for all weights but those whose paths begin so. `ascii` keeps a name a string."""
+    if len(prefixes) > _MOST_FROZEN:
+        comments[
+            f"PyTorch did not train {prefixes[0][:-1]!a} and more. Freeze them with wrt=, or with "
+            "optax.partition and optax.set_to_zero()."
+        ] = None
+    if not 0 < len(prefixes) <= _MOST_FROZEN:
+        return lines
+    comments["PyTorch did not train the weights below. If your model renames them, do so here."] = (
+        None
+    )
+    name = "jax.tree_util.keystr(path, simple=True, separator='.') + '.'"
+    return [
+        "optax.partition(",
+        "    {",
+        "        True: optax.set_to_zero()",
+        "        False: optax.chain(",
+        *(f"            {line}" for line in lines),
+        "        )",
+        "    }",
+        "    lambda params: jax.tree.map_with_path(",
+        f"        lambda path, _: ({name}).startswith({tuple(prefixes)!a})",
+        "        params",
+        "    )",
+        ")",
+    ]
 
 
 def _write_partition(

@@ -8,6 +8,7 @@ from typing import Any
 Settings = Mapping[str, Any]
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # Muon's usual coefficients.
 _MOST_ITERATIONS = 99  # PyTorch's own limit for them.
+_SMALL_EPS = 1e-7  # Where it is added moves a step by under 0.1%, for gradients from 1e-4 up.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,15 +46,17 @@ class Counterpart:
             divisors' value, with all other moments at zero.
         decouples: Whether weight decay bypasses the moments.
         gradient: One for which `direction` holds. By default it is too small for any clipping.
-        difference: What Optax does otherwise under these settings, if anything.
+        other_rule: Why no Optax chain has PyTorch's rule under these settings, if none has.
+        difference: What Optax does otherwise without changing the course of a run, if anything.
     """
 
     moments: tuple[Moment, ...]
     source: Callable[[Settings], list[str]]
     direction: Callable[[Settings, int, float, float], float]
     decouples: bool = False
-    difference: Callable[[Settings], str | None] = lambda settings: None
+    difference: str | None = None
     gradient: float = 1e-6
+    other_rule: Callable[[Settings], str | None] = lambda settings: None
 
 
 def _call(function: str, *args: Any, **keywords: Any) -> str:
@@ -84,6 +87,19 @@ def _write_rmsprop(s: Settings) -> list[str]:
     return [*links, _call("scale_by_learning_rate", s["lr"])]
 
 
+def _write_adagrad(s: Settings) -> list[str]:
+    rate = repr(s["lr"])
+    if s.get("lr_decay"):
+        rate = f"lambda step: {rate} / (1 + step * {s['lr_decay']!r})"
+    return [*_penalty(s), f"optax.adagrad({rate}, 0.0, eps={s['eps'] ** 2:.6g})"]
+
+
+def _compare_adagrads_eps(s: Settings) -> str | None:
+    if not isinstance(s.get("eps"), int | float) or s["eps"] <= _SMALL_EPS:
+        return None
+    return f"Optax's Adagrad adds eps under the square root, which matters at eps={s['eps']!r}"
+
+
 def _write_sgd(s: Settings) -> list[str]:
     options = {key: s[key] for key in ("momentum", "nesterov") if s.get(key)}
     damper = [_call("scale", float(f"{find_gain(s):.12g}"))] if find_gain(s) != 1 else []
@@ -110,6 +126,8 @@ def _follow_muon(s: Settings, step: int, gradient: float, divisor: float) -> flo
 def _write_muon(s: Settings) -> list[str]:
     options = {"beta": s["momentum"], "weight_decay": s.get("weight_decay", 0.0)}
     options |= {key: s[key] for key in ("nesterov", "ns_steps") if key in s}
+    if s.get("ns_coefficients", _NEWTON_SCHULZ) != _NEWTON_SCHULZ:
+        options["ns_coeffs"] = s["ns_coefficients"]
     if s.get("adjust_lr_fn") == "match_rms_adamw":
         options["consistent_rms"] = 0.2
     return [_call("contrib.muon", s["lr"], **options)]
@@ -156,9 +174,9 @@ COUNTERPARTS = {
         ),
         _write_amsgrad,
         _follow_adam,
-        difference=lambda s: (
-            "Optax keeps the largest second moment after its bias correction, and PyTorch the "
-            "largest before it. They agree once the correction has faded."
+        other_rule=lambda s: (
+            "Optax's AMSGrad keeps the largest second moment after its bias correction, and "
+            "PyTorch's the largest before it"
         ),
     ),
     "Adamax": Counterpart(
@@ -182,12 +200,13 @@ COUNTERPARTS = {
     ),
     "Adagrad": Counterpart(
         (Moment("sum", ("ScaleByRssState", "sum_of_squares"), 2, None, True),),
-        lambda s: [*_penalty(s), _call("adagrad", s["lr"], 0.0, eps=float(f"{s['eps'] ** 2:.6g}"))],
+        _write_adagrad,
         lambda s, step, gradient, divisor: (
             gradient
             / (math.sqrt(divisor + gradient**2) + s["eps"])
             / (1 + (step - 1) * s.get("lr_decay", 0))
         ),
+        other_rule=_compare_adagrads_eps,
     ),
     "Lion": Counterpart(
         (Moment("exp_avg", ("ScaleByLionState", "mu"), 1, ("betas", 1)),),
@@ -200,10 +219,8 @@ COUNTERPARTS = {
         _write_muon,
         _follow_muon,
         True,
-        lambda s: (
-            "Optax corrects the momentum's bias, and orthogonalises in the parameters' type where "
-            "PyTorch uses bfloat16. The AdamW inside optax.contrib.muon uses Nesterov momentum."
-        ),
+        "Optax corrects the momentum's bias, and orthogonalises in the parameters' type where "
+        "PyTorch uses bfloat16. The AdamW inside optax.contrib.muon uses Nesterov momentum.",
         gradient=1.0,
     ),
 }

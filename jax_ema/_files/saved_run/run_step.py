@@ -6,9 +6,11 @@ from jax_ema._base import keywords
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import join, last, parent
 from jax_ema._files.optimizers import optimizer_states
+from jax_ema._files.optimizers.optimizer_states import Optimizer
 
+_GLOBAL_STEP_KEYS = ("global_step", "global_steps")
 _STEP_KEYS = (
-    *("global_step", "global_steps", "step", "iteration", "iter", "iter_num", "current_iter"),
+    *(*_GLOBAL_STEP_KEYS, "step", "iteration", "iter", "iter_num", "current_iter"),
     *("meta.iter", "timestamp.Timestamp.batch", "timestamp.batch"),
 )
 _STEPS_OR_LENGTH = ("steps", "num_steps", "train_steps")  # These may be the run's planned length.
@@ -64,9 +66,9 @@ def accumulates(index: Index) -> bool:
 def find_step(index: Index) -> int | None:
     """The training step: the script's own, else the optimizer's, else the folder's number."""
     scripts = list_script_steps(index)
-    if sure := [step for name, step in scripts.items() if last(name) not in _STEPS_OR_LENGTH]:
+    if sure := [step for name, step in scripts.items() if not may_be_length(name)]:
         return sure[0]
-    if (step := count_steps(index)) is not None:
+    if (step := count_steps(optimizer_states.read_all(index))) is not None:
         return step
     if scripts:
         return next(iter(scripts.values()))
@@ -80,9 +82,23 @@ def is_epoch(index: Index, number: int) -> bool:
     return any(epoch is not None and abs(epoch - number) <= 1 for epoch in epochs)
 
 
-def count_steps(index: Index) -> int | None:
-    """The most steps that any optimizer has taken. None if no optimizer counts them."""
-    return max(
-        (step for optimizer in optimizer_states.read_all(index) for step in optimizer.steps),
-        default=None,
-    )
+def count_steps(optimizers: Iterable[Optimizer]) -> int | None:
+    """The most steps that any of them has taken. None if none counts its steps."""
+    return max((step for optimizer in optimizers for step in optimizer.steps), default=None)
+
+
+def may_be_length(name: str) -> bool:
+    return last(name) in _STEPS_OR_LENGTH
+
+
+def keeps_pace(index: Index, count: int, updates: int) -> bool:
+    """Whether a count in a file is one of steps, where the optimizer has made so many updates.
+
+    `GradScaler` skips the update of a step whose gradients overflow, so the steps may lead. A count
+    of accumulated batches leads by at least a half. A `global_step` counts steps however far it
+    leads, except that Lightning sums it over several optimizers.
+    """
+    if count == updates or 0 < count - updates < updates / 2:
+        return True
+    is_global = any(index.count(key) == count for key in _GLOBAL_STEP_KEYS)
+    return is_global and len(optimizer_states.locate(index)) == 1

@@ -27,8 +27,8 @@ def require_named(found: list[Difference], changed: str | Iterable[str], keys: s
     if unnamed := [difference for difference in found if difference.name not in named]:
         needed = tuple(dict.fromkeys([*named, *(difference.name for difference in unnamed)]))
         raise CheckpointError(
-            "tx would not go on as the run in the file did. `jax-ema inspect` prints the chain "
-            f"that does. If you mean to change the run, pass changed={needed}."
+            "tx would not go on as the run in the file did. `jax-ema inspect` prints the closest "
+            f"chain. If you mean to change the run, pass changed={needed}."
             + listing("differences", dict.fromkeys(difference.text for difference in unnamed))
         )
 

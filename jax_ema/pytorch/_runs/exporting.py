@@ -28,18 +28,21 @@ from jax_ema.pytorch._converting.rules import Rule
 from jax_ema.pytorch._runs import (
     companions,
     file_editing,
+    lightning_loops,
     moments,
     optax_counters,
     schedulers,
-    torch_counters,
+    step_counters,
     torch_run,
     tx_check,
     tx_probe,
 )
+from jax_ema.pytorch._runs.average_counts import Counting
 from jax_ema.pytorch._runs.file_editing import PASS_LIKE, Replacement
 from jax_ema.pytorch._runs.moments import Crossing
 from jax_ema.pytorch._runs.run_files import RunFiles
-from jax_ema.pytorch._runs.torch_counters import Numbers, SchedulerAdvance
+from jax_ema.pytorch._runs.scheduler_advance import SchedulerAdvance
+from jax_ema.pytorch._runs.step_counters import Advance, Numbers, Progress
 from jax_ema.pytorch._runs.torch_run import Parameter, TorchRun
 
 
@@ -63,12 +66,21 @@ class _JaxRun:
 
 
 class _Exported(NamedTuple):
-    """One of the file's averages, its model's prefix, and Optax's leaves and count for it."""
+    """One of the file's averages, its model's prefix, and Optax's leaves and link for it."""
 
     average: Average
     prefix: str
     leaves: dict[Path, Any]
-    calls: int
+    link: Mapping[str, Any]
+
+
+class _Stated(NamedTuple):
+    """What the caller says of the file. `counters` are by their locations."""
+
+    optimizer_at: str | Sequence[str] | None
+    param_names: list[str] | None
+    counters: Numbers
+    steps_per_epoch: int | None
 
 
 class _Edit(NamedTuple):
@@ -95,6 +107,7 @@ def export_run(
     counters: Mapping[str, float] | None = None,
     overwrite: bool = False,
     keep: str | Iterable[str] = (),
+    steps_per_epoch: int | None = None,
 ) -> list[str]:
     """The inverse of `resume`: writes a checkpoint that the unchanged PyTorch script loads.
 
@@ -119,6 +132,7 @@ def export_run(
             that counts epochs follows the new epoch.
         overwrite: Whether to replace what is at `path`, which may then be `like` itself.
         keep: The locations of averages, counters and schedulers that may stay behind.
+        steps_per_epoch: Lightning's optimizer steps in an epoch, where `like` does not show them.
 
     Returns:
         The entries that were carried over unchanged, and not understood.
@@ -134,8 +148,11 @@ def export_run(
         ckpt._with_idle() if states.find(ours.state) else ckpt, name, model, rules, is_export=True
     )
     given = dict(zip(map(parse, counters or {}), (counters or {}).values(), strict=True))
+    if steps_per_epoch is not None:
+        steps_per_epoch = decay.whole("steps_per_epoch", steps_per_epoch, 1)
+    stated = _Stated(optimizer_at, names, given, steps_per_epoch)
     edits = [
-        _edit_file(dataclasses.replace(run, index=index), ours, optimizer_at, names, given)
+        _edit_file(dataclasses.replace(run, index=index), ours, stated)
         for index in _list_files(run)
     ]
     stuck = {location: why for edit in edits for location, why in edit.stuck.items()}
@@ -154,24 +171,20 @@ def _require_moved_on(stuck: Mapping[str, str], kept: list[str]) -> None:
         )
 
 
-def _edit_file(
-    run: TorchRun,
-    ours: _JaxRun,
-    optimizer_at: str | Sequence[str] | None,
-    param_names: list[str] | None,
-    given: Numbers,
-) -> _Edit:
+def _edit_file(run: TorchRun, ours: _JaxRun, stated: _Stated) -> _Edit:
     """Gives new values to whatever `run.index` holds."""
     files = _open_files(run)
-    found = _choose_optimizers(run, optimizer_at)
-    parameters = run.place_parameters(found, ours.keys, param_names)
+    found = _choose_optimizers(run, stated.optimizer_at)
+    parameters = run.place_parameters(found, ours.keys, stated.param_names)
     crossings = moments.pair_up(run, parameters, ours.state, ours.keys, PASS_LIKE)
     probe = tx_probe.Probe(ours.tx, ours.params, ours.keys, crossings, ours.step)
     tx_check.require_kind(probe, crossings, PASS_LIKE)
     run.warnings.extend(tx_check.list_warnings(crossings))
 
-    numbers, stuck = _advance_counters(run, found, crossings, probe, ours.state, given)
-    if run.find_step(found) != ours.step:
+    progress = Progress.of(run, found, ours.state, ours.step)
+    advance = _advance_counters(progress, found, crossings, probe, stated)
+    numbers, stuck = advance.numbers, advance.stuck
+    if progress.then != progress.now:
         stuck |= _list_stale_averages(run, ours)
     rates = {parent(key): value for key, value in numbers.items() if last(key) == "lr"}
     tensors = list(moments.export_moments(run, crossings, ours.state, rates))
@@ -182,12 +195,14 @@ def _edit_file(
         average = exported.average
         if average.copies.average.index.whole is run.index.whole:
             tensors += _export_average(run, exported, parameters)
-            updates = exported.calls // torch_run.count_calls_per_update(average)
-            numbers |= torch_counters.advance_average(average, updates)
+            counting = Counting.of(average, exported.link, progress.then)
+            numbers |= counting.advance(states.scalar(exported.link["count"]), progress.taken)
             known.append(average.copies.average.location)
 
-    changed = file_editing.edit(files, run.index.whole, tensors, numbers, given)
-    files.advance_trainer(ours.step)
+    changed = file_editing.edit(files, run.index.whole, tensors, numbers, stated.counters)
+    # The Trainer's scheduler counts updates, so it shows where JAX took over from any optimizer.
+    then = run.find_scheduler_calls() if progress.then is None else progress.then
+    files.advance_trainer(then, progress.now)
     carried = [*file_editing.list_unchanged(run.index.whole, changed, known), *files.list_copied()]
     return _Edit(files, carried, stuck)
 
@@ -237,41 +252,38 @@ def _choose_optimizers(run: TorchRun, wanted: str | Sequence[str] | None) -> lis
 
 
 def _count_steps(state: Any, holder: Any) -> int:
-    leaves = paths.named(state)
-    if counters := optax_counters.locate(state):
-        return max(int(leaves[path]) for path in counters)
-    # An nnx.Optimizer counts its calls, and an accumulating one steps only on some.
-    if holder is not None:
-        return int(holder.step[...])
+    """The moments' counters lag if they were started anew. An accumulating holder's leads."""
+    leaves, counters = paths.named(state), optax_counters.locate(state)
+    counts = [int(leaves[path]) for path in counters]
+    if holder is not None and all(counters.values()):
+        counts.append(int(holder.step[...]))
+    if counts:
+        return max(counts)
     if ours := states.find(state):
         return int(max(states.scalar(fields["count"]) for fields in ours.values()))
     raise CheckpointError("The Optax state does not count its steps. Pass step=.")
 
 
 def _advance_counters(
-    run: TorchRun,
+    progress: Progress,
     found: list[Optimizer],
     crossings: list[Crossing],
     probe: tx_probe.Probe,
-    state: Any,
-    given: Numbers,
-) -> tuple[Numbers, dict[str, str]]:
-    """The new steps and learning rates, and what could not be moved on."""
+    stated: _Stated,
+) -> Advance:
+    """The new steps, epochs and learning rates."""
 
     def measure_rate(group: Group, step: int) -> float:
         own = (c for c in crossings if any(p.group is group for p in c.parameters.values()))
         return next((probe.measure_rate(crossing, group, step) for crossing in own), math.nan)
 
-    then = run.find_step(found)
-    advance = SchedulerAdvance(run.index, found, then, probe.step, measure_rate, given)
-    advance.run()
-    numbers = advance.numbers | torch_counters.advance_steps(run.index, found, then, probe.step)
-    # An optimizer that was started anew in JAX has taken fewer steps than the run.
-    if own := [path for path, has_moments in optax_counters.locate(state).items() if has_moments]:
-        numbers |= torch_counters.advance_steps(
-            run.index, found, None, int(paths.named(state)[own[0]])
-        )
-    return numbers, advance.stuck
+    given, ended = stated.counters, None
+    advance = step_counters.advance(progress, found, given)
+    loops = lightning_loops.Loops.find(progress.index)
+    if loops and (step := (advance.numbers | given).get("global_step")) is not None:
+        moved, ended = loops.advance(int(step), stated.steps_per_epoch, given.get("epoch"))
+        advance, given = advance | moved, {"epoch": moved.numbers["epoch"]} | given
+    return SchedulerAdvance(progress, found, measure_rate, given, ended).run() | advance
 
 
 def _pair_trained(run: TorchRun) -> tuple[Tensors, Tensors]:
@@ -316,12 +328,11 @@ def _list_averages(run: TorchRun, ours: _JaxRun) -> Iterator[_Exported]:
             taking.start_with(trained, links[at], name, part) for at, part in parts.items()
         )
         leaves = {key: values[own] for key, own in ours.keys.items() if own in values}
-        count = states.scalar(links[next(iter(parts))]["count"])
         for prefix, part in run.list_parts(source).items():
             run.ckpt.ema(part)  # It warns of whatever is unsure about the file's average.
             average = run.ckpt._decision.get_average(part)
             assert average is not None
-            yield _Exported(average, prefix, leaves, count)
+            yield _Exported(average, prefix, leaves, links[next(iter(parts))])
 
 
 def _list_stale_averages(run: TorchRun, ours: _JaxRun) -> dict[str, str]:

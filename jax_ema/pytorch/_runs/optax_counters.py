@@ -22,6 +22,12 @@ def locate(state: Any) -> dict[Path, bool]:
     }
 
 
+def count_updates(state: Any) -> int | None:
+    """By the counter that corrects the moments' bias, if there is one."""
+    own = [path for path, corrects in locate(state).items() if corrects]
+    return int(paths.named(state)[own[0]]) if own else None
+
+
 def needs_step(state: Any) -> bool:
     """Lion and Muon count their steps too, but hardly depend on that."""
     owners = moments.list_states(state)

@@ -9,7 +9,7 @@ import numpy as np
 from jax_ema._base.errors import CheckpointError
 from jax_ema._base.weights.tensors import Shape, Tensor
 from jax_ema._files.index import values
-from jax_ema._files.optimizers import param_order
+from jax_ema._files.optimizers import frozen_names, param_order
 from jax_ema._files.optimizers.optimizer_states import Optimizer
 from jax_ema.pytorch._runs.changes import Difference, show_names
 from jax_ema.pytorch._runs.torch_run import Parameter, TorchRun
@@ -40,14 +40,7 @@ def list_frozen(
 
 
 def _list_trained(parameters: Mapping[str, Parameter]) -> list[str]:
-    """One without state never had a gradient, unless no step was taken or its group keeps none."""
-    if not any(parameter.slot for parameter in parameters.values()):
-        return list(parameters)
-    return [
-        name
-        for name, own in parameters.items()
-        if own.slot or (own.group.kind == "SGD" and not own.group.settings.get("momentum"))
-    ]
+    return frozen_names.list_trained({k: (own.group, own.slot) for k, own in parameters.items()})
 
 
 def list_other_corrections(parameters: Mapping[str, Parameter]) -> Iterator[Difference]:

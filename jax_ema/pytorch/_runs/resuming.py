@@ -17,7 +17,6 @@ from jax_ema._core import state as states
 from jax_ema._files.optimizers import optimizer_states
 from jax_ema._files.optimizers.optimizer_states import Optimizer
 from jax_ema._files.reading.reading import read
-from jax_ema._files.reading.result import Average
 from jax_ema._files.reading.views.checkpoint import Checkpoint
 from jax_ema._files.saved_run import run_step
 from jax_ema._trees import paths, placement
@@ -37,6 +36,7 @@ from jax_ema.pytorch._runs import (
     tx_check,
     tx_probe,
 )
+from jax_ema.pytorch._runs.average_counts import Counting
 from jax_ema.pytorch._runs.changes import Difference
 from jax_ema.pytorch._runs.moments import Crossing
 from jax_ema.pytorch._runs.torch_run import Parameter, TorchRun
@@ -79,12 +79,13 @@ def resume(
             it or names in the file, an order is assumed only if exactly one fits.
         optimizer: Its location, where the file has several, or a list of them, as for Muon beside
             AdamW. False starts a new one.
-        step: The steps taken so far, where the file does not say.
+        step: The steps taken so far, where the file does not say. Schedules go on from it.
         changed: What differs from the file on purpose: "learning_rate", "weight_decay", "betas",
             "eps", "momentum", "nesterov", "dampening", "alpha" or "maximize"; "decay" for the
             average's rule; "frozen" to train what PyTorch did not; "steps" to give parameters that
-            took fewer steps the others' bias correction; "optimizer" for a `tx` of another rule, or
-            one that cannot be checked; or a key of the file's optimizer that is not understood.
+            took fewer steps the others' bias correction; "optimizer" for a `tx` of another rule, as
+            any is for AMSGrad, or one that cannot be checked; or a key of the file's optimizer that
+            is not understood.
 
     Returns:
         The model and its optimizer, ready for the next step.
@@ -121,7 +122,8 @@ def resume(
         differences += parameter_check.list_other_corrections(parameters)
     _require_named(run, differences, changed, crossings)
 
-    new = _list_counters(state, probe.step, is_new_optimizer=optimizer is False)
+    updates = 0 if optimizer is False else run_step.count_steps(found)
+    new = _list_counters(state, probe.step, updates)
     new |= dict(moments.import_moments(run, crossings)) | averages
     # The old leaves are all freed before a new one is read, so the state is never held twice.
     structure, targets = jax.tree.structure(state), _describe_replaced(state, new)
@@ -201,10 +203,10 @@ def _require_named(
     run.warnings.extend(line for group in groups for line in group_settings.list_warnings(group))
 
 
-def _list_counters(state: Any, step: int, is_new_optimizer: bool) -> dict[Path, Any]:
-    """A new Adam needs its bias correction from the start, while a schedule goes on."""
-    counters = optax_counters.locate(state).items()
-    return {path: 0 if corrects and is_new_optimizer else step for path, corrects in counters}
+def _list_counters(state: Any, step: int, updates: int | None) -> dict[Path, Any]:
+    """Adam's bias correction goes by the updates in its moments, and a schedule by the step."""
+    own = step if updates is None else updates
+    return {at: own if corrects else step for at, corrects in optax_counters.locate(state).items()}
 
 
 def _describe_replaced(state: Any, new: Mapping[Path, Any]) -> dict[Path, Any]:
@@ -233,7 +235,7 @@ def _list_averages(
     if average is None or not ours:
         run.warnings.extend(_describe_lone_average(in_file=average is not None, in_tx=bool(ours)))
         return {}, []
-    count, sources = _count_calls(average, step), run.match_averages(states.names_in(ours))
+    sources = run.match_averages(states.names_in(ours))
     if lacking := run.models.keys() - run.list_parts(run.name).keys():
         run.warnings.append(
             f"The file has no single average of {', '.join(sorted(lacking))}. Unless a mask leaves "
@@ -242,6 +244,9 @@ def _list_averages(
     carried = {source: _carry_average(run, source, keys) for source in set(sources.values())}
     new, differences = dict[Path, Any](), list[Difference]()
     for at, fields in ours.items():
+        counting = Counting.of(average, fields, step)
+        count = step if (calls := counting.count_calls()) is None else calls
+        differences += counting.list_differences()
         for name in fields[AVERAGES]:
             if count is None and average_check.needs_count(probe, at, fields, name):
                 raise CheckpointError(
@@ -259,12 +264,6 @@ def _describe_lone_average(in_file: bool, in_tx: bool) -> Iterator[str]:
         yield "The file has an average, but tx keeps none. End its chain in jax_ema.ema(...)."
     if in_tx:
         yield "The file has no average, so the one in tx starts as a copy of the weights."
-
-
-def _count_calls(average: Average, step: int | None) -> int | None:
-    if (updates := average.claim.bookkeeping.count) is not None:
-        return updates * torch_run.count_calls_per_update(average)
-    return step
 
 
 def _carry_average(

@@ -43,9 +43,12 @@ class RunFiles:
             self._edited.append(editor)
         return editor.replace(own_name, old, new)
 
-    def advance_trainer(self, step: int) -> None:
+    def advance_trainer(self, then: int | None, now: int) -> None:
+        """`then` is the step at which JAX took over, if that is known."""
         if file := find_trainer_state(self._contents):
             state = json_files.read_object(file)
+            old = state.get("global_step")
+            step = old + now - then if isinstance(old, int) and then is not None else now
             self._others[file] = file_plans.as_json(state | {"global_step": step})
 
     def list_copied(self) -> list[str]:

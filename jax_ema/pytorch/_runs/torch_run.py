@@ -18,7 +18,7 @@ from jax_ema._files.index.candidates import Candidate
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import last
 from jax_ema._files.layouts.claims import Bookkeeping
-from jax_ema._files.optimizers import chain_source, param_order
+from jax_ema._files.optimizers import param_order
 from jax_ema._files.optimizers.optimizer_states import Group, Optimizer
 from jax_ema._files.reading.naming import name_recovery
 from jax_ema._files.reading.result import Average
@@ -235,10 +235,12 @@ class TorchRun:
     def find_step(self, found: list[Optimizer]) -> int | None:
         """The steps that the run had taken, from a counter whose unit is known.
 
-        None if there is no such counter, or if the script's own disagree.
+        None if there is no such counter, or if the script's own disagree. Where the optimizer has
+        skipped steps that its scheduler has counted, it is the scheduler's, which sets the rate.
         """
-        if steps := [step for optimizer in found for step in optimizer.steps]:
-            return max(steps)
+        if (updates := run_step.count_steps(found)) is not None:
+            led = self.find_scheduler_calls() or updates
+            return led if run_step.keeps_pace(self.index, led, updates) else updates
         index = self.index
         calls = {at: schedulers.count_calls(index, at) for at in schedulers.locate(index)}
         counters = [count for at, count in calls.items() if index.has(at, "total_steps")]
@@ -301,12 +303,6 @@ def flatten_names(param_names: Any) -> list[str] | None:
     if isinstance(given, list | tuple) and all(isinstance(own, list | tuple) for own in given):
         given = [name for own in given for name in own]
     return wrappers.ordered_names(given)
-
-
-def count_calls_per_update(average: Average) -> int:
-    """Optax's average counts every step. Some count only those on which they act."""
-    is_strided = average.layout.counts == "strides"
-    return chain_source.find_stride(average.claim.bookkeeping.settings) if is_strided else 1
 
 
 def find_parameters(model: Any, wrt: Any = None) -> tuple[Path, Any]:

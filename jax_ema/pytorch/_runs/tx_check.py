@@ -20,6 +20,7 @@ from jax_ema.pytorch._runs.tx_probe import GRADIENT, Probe, Trial
 _DIFFERS = 0.01  # Relative. A float32 probe is good to about a thousandth.
 _NEGLIGIBLE = 1e-4  # Of a schedule's usual rate. Near its end, float32 makes it no finer than that.
 _LION_MARGIN = 0.05  # Relative. It allows for a momentum in bfloat16.
+_LATE_STEP = 10**8
 _FORMS = {True: ", decoupled,", False: ", through the gradient,", None: ""}
 
 
@@ -70,9 +71,8 @@ def list_warnings(crossings: list[Crossing]) -> list[str]:
     """How Optax's version of each optimizer differs from PyTorch's, under any settings."""
     found = []
     for crossing in crossings:
-        for parameter in crossing.parameters.values():
-            if text := COUNTERPARTS[crossing.kind].difference(parameter.group.settings):
-                found.append(f"{crossing.kind} differs in Optax. {text}")
+        if text := COUNTERPARTS[crossing.kind].difference:
+            found.append(f"{crossing.kind} differs in Optax. {text}")
     if any(crossing.follows_rate for crossing in crossings):
         found.append(
             "RMSprop with momentum differs in Optax. optax.rmsprop applies the rate before the "
@@ -93,14 +93,14 @@ class _Check:
         yield from self._compare_decays()
         yield from self._compare_sign()
         yield from self._compare_lions_mixture()
-        # Another rule for SGD's momentum would also pass for another rate.
-        rules = list(self._compare_momentum_rule()) if self.crossing.kind == "SGD" else []
+        # Another rule would also pass for another rate, though AMSGrad's does not.
+        rules = list(self._compare_rules())
         yield from rules
         wanted = self.group.settings.get("lr")
         if not isinstance(wanted, int | float):
             return
         rate = self.probe.measure_rate(self.crossing, self.group)
-        if not rules:
+        if not rules or self.crossing.kind == "AMSGrad":
             yield from self._compare_rate(wanted, rate)
         if rate:
             yield from self._compare_eps(rate)
@@ -154,6 +154,20 @@ class _Check:
         parts = self._move(weight=1) + self._move(gradient=GRADIENT)
         if self.crossing.kind != "Muon" and _differ(self._move(weight=1, gradient=GRADIENT), parts):
             yield Difference("optimizer", "tx's step grows with the weight, as LAMB's does")
+
+    def _compare_rules(self) -> Iterator[Difference]:
+        kind, settings = self.crossing.kind, self.group.settings
+        if text := COUNTERPARTS[kind].other_rule(settings):
+            yield Difference("optimizer", text)
+        if kind == "SGD":
+            yield from self._compare_momentum_rule()
+        if (fading := settings.get("lr_decay")) and self._has_steady_rate():
+            text = f"the file has lr_decay={fading!r}, and tx's learning rate is constant"
+            yield Difference("optimizer", text)
+
+    def _has_steady_rate(self) -> bool:
+        first, late = (self._move(step=step, gradient=GRADIENT) for step in (0, _LATE_STEP))
+        return first == late
 
     def _compare_momentum_rule(self) -> Iterator[Difference]:
         settings, means = self.group.settings, self._list_means()

@@ -20,7 +20,10 @@ from jax_ema._files.formats.views import View, row_major
 from jax_ema._files.storage import copying
 from jax_ema._files.storage.spans import Span, reading
 
-_NUMBER_OPCODES = (pickle.BININT, pickle.BININT1, pickle.BININT2, pickle.LONG1, pickle.BINFLOAT)
+_NUMBER_OPCODES = (
+    *(pickle.BININT, pickle.BININT1, pickle.BININT2, pickle.LONG1, pickle.BINFLOAT),
+    *(pickle.NEWTRUE, pickle.NEWFALSE),
+)
 _SCALARS = ("numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar")
 # These describe the layout that PyTorch's own zip writer gave the old file.
 _DROPPED = (".format_version", ".data/serialization_id")
@@ -36,8 +39,16 @@ class _Float(float):
     end: int
 
 
+class _Bool(_Int):
+    def __repr__(self) -> str:
+        return repr(bool(self))
+
+
+_MARKED = {int: _Int, float: _Float, bool: _Bool}
+
+
 def _mark(value: Any, end: int) -> Any:
-    marked = _Int(value) if isinstance(value, int) else _Float(value)
+    marked = _MARKED[type(value)](value)
     marked.end = end
     return marked
 
@@ -45,6 +56,8 @@ def _mark(value: Any, end: int) -> Any:
 def _unmark(value: Any) -> Any:
     if type(value) is tuple:
         return tuple(map(_unmark, value))
+    if isinstance(value, _Bool):
+        return bool(value)
     return int(value) if isinstance(value, _Int) else value
 
 
@@ -109,8 +122,8 @@ class Editor:
     def replace(self, name: str, old: Any, new: Tensor | float) -> bool:
         """Whether the leaf is stored in a way that can be changed. It keeps its type."""
         if isinstance(old, _Int | _Float) and not isinstance(new, Tensor):
-            is_whole = isinstance(old, int) and new % 1 == 0
-            self.numbers[old.end] = int(new) if is_whole else float(new)
+            kind = type(_unmark(old)) if isinstance(old, int) and new % 1 == 0 else float
+            self.numbers[old.end] = kind(new)
             return True
         view = getattr(old, "identity", None)
         source = getattr(getattr(view, "storage", None), "source", None)

@@ -9,6 +9,7 @@ from typing import Any
 
 from jax_ema._base.errors import CheckpointError, listing
 from jax_ema._files.formats import file_names
+from jax_ema._files.optimizers import optimizer_states
 from jax_ema._files.reading.runs import kohya
 from jax_ema._files.reading.views.checkpoint import Checkpoint
 from jax_ema._files.saved_run import run_step
@@ -112,7 +113,7 @@ def list_counters(run: Series) -> dict[str, Counts]:
 
 def _read_counters(ckpt: Checkpoint) -> dict[str, int]:
     index = ckpt._decision.index.whole
-    steps = run_step.count_steps(index)
+    steps = run_step.count_steps(optimizer_states.read_all(index))
     own = {} if steps is None else {"the optimizer": steps}
     return own | run_step.list_script_steps(index)
 

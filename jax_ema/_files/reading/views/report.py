@@ -12,9 +12,10 @@ from jax_ema._files.index import siblings
 from jax_ema._files.index.candidates import Candidate
 from jax_ema._files.layouts import table
 from jax_ema._files.layouts.claims import Bookkeeping
-from jax_ema._files.optimizers import chain_source, optimizer_states
+from jax_ema._files.optimizers import chain_source, frozen_names, optimizer_states
 from jax_ema._files.optimizers.optimizer_states import Optimizer
 from jax_ema._files.reading.checks import batch_statistics, debiasing, refusals
+from jax_ema._files.reading.naming import name_recovery
 from jax_ema._files.reading.naming.model_names import NamesNeeded
 from jax_ema._files.reading.result import Average, Decision
 from jax_ema._files.reading.views import cautions, weight_facts
@@ -136,7 +137,19 @@ def _write_chain(
     if len(optimizers) != 1 and not optimizer_states.includes_muon(optimizers):
         return None  # Any other two optimizers are two models', and no one chain.
     settings = average.claim.bookkeeping.settings if average else None
-    return chain_source.write(optimizers, decision.first_model.tensors, preset, settings)
+    model = decision.first_model
+    frozen = _list_frozen(optimizers, model)
+    return chain_source.write(optimizers, model.tensors, frozen, preset, settings)
+
+
+def _list_frozen(optimizers: list[Optimizer], model: Candidate) -> list[str]:
+    """Nothing, unless the file settles which parameter is which."""
+    try:
+        weights = name_recovery.remove_wrappers(model, None)
+        is_ordered = name_recovery.is_ordered(model) is not False
+        return frozen_names.list_prefixes(optimizers, weights, is_ordered)
+    except CheckpointError:
+        return []
 
 
 def _for_json(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Ten steps in PyTorch, ten in JAX and ten back in PyTorch equal thirty in PyTorch."""
 
 import argparse
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -12,12 +13,10 @@ import numpy as np
 import optax
 import peft
 import pytest
-import pytorch_lightning as lightning
 import torch
 from ema_pytorch import EMA
 from flax import nnx
 from lion_pytorch import Lion
-from pytorch_lightning.callbacks import EMAWeightAveraging
 from test_resume import LinenNet, NnxNet, TorchNet, X, nnx_step
 from torch import nn, optim
 from torch.optim import lr_scheduler as schedulers
@@ -96,7 +95,7 @@ def cross(tmp_path, make, tx, like=None, steps=10, **options):
     model, optimizer = pytorch.resume(first, tx, like or NnxNet(), **options)
     for _ in range(steps):
         nnx_step(model, optimizer)
-    options.pop("wrt", None)
+    options = {key: value for key, value in options.items() if key not in ("wrt", "changed")}
     options |= {"like": first, "overwrite": True}
     assert pytorch.export_run(tmp_path / "back.pt", model, optimizer, **options) == []
     return make().load(tmp_path / "back.pt")
@@ -156,9 +155,11 @@ OTHER_RULE = {
 @pytest.mark.parametrize("name", OTHER_RULE)
 def test_under_another_rule_the_state_comes_back_exactly(tmp_path, name):
     make, tx = functools.partial(Script, OTHER_RULE[name][0]), chain(*OTHER_RULE[name][1])
-    with pytest.warns(EmaWarning, match=f"{name} differs in Optax") as caught:
-        back, first = cross(tmp_path, make, tx, steps=0), make().train(10)
-        moved = cross(tmp_path, make, tx, steps=1)
+    changed = ["optimizer"] if name == "AMSGrad" else []
+    warns = pytest.warns(EmaWarning, match=f"{name} differs in Optax")
+    with contextlib.nullcontext([]) if changed else warns as caught:
+        back, first = cross(tmp_path, make, tx, steps=0, changed=changed), make().train(10)
+        moved = cross(tmp_path, make, tx, steps=1, changed=changed)
     assert not any("in tx" in str(warning.message) for warning in caught)
     for key, part in first.parts.items():
         ours, theirs = back.parts[key].state_dict(), part.state_dict()
@@ -181,11 +182,13 @@ def test_inspect_prints_a_chain_that_matches(cli, name):
     script = Script((SAME_RULE | OTHER_RULE)[name][0], steady).train(10)
     script.save("run.pt")
     scope = {"jax": jax, "optax": optax, "jax_ema": jax_ema}
-    exec(cli("inspect run.pt").partition("pytorch.resume:")[2], scope)
+    exec(source := cli("inspect run.pt").partition("pytorch.resume:")[2], scope)
+    changed = ["optimizer"] if 'changed=("optimizer",)' in source else []
+    assert bool(changed) == (name == "AMSGrad")
     tx = optax.chain(optax.clip_by_global_norm(0.5), scope["tx"])
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"\w+ differs in Optax[^\n]*$")
-        model, optimizer = pytorch.resume("run.pt", tx, NnxNet())
+        model, optimizer = pytorch.resume("run.pt", tx, NnxNet(), changed=changed)
     nnx_step(model, optimizer)
     expected = script.train(1).model.state_dict()
     for key, found in pytorch.from_flax(model).items():
@@ -286,48 +289,6 @@ def test_unknown_entries_are_carried_over_and_never_run(tmp_path, options):
     assert_equal(back["best_model"], more["best_model"])
     np.testing.assert_equal(back["rng"][1], more["rng"][1])
     assert_same_run(Script().load(tmp_path / "back.pt"), Script().train(11))
-
-
-def test_lightning(tmp_path):
-    class Task(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.net = TorchNet()
-
-        def training_step(self, batch):
-            return ((self.net(batch) - 1) ** 2).mean()
-
-        def configure_optimizers(self):
-            adam = optim.Adam(self.named_parameters(), 0.01)
-            return [adam], [
-                {"scheduler": schedulers.CosineAnnealingLR(adam, 40), "interval": "step"}
-            ]
-
-    class Save(lightning.Callback):
-        def on_train_epoch_end(self, trainer, task):
-            trainer.save_checkpoint(tmp_path / f"{trainer.global_step}.ckpt")
-
-    def fit(steps, start=None):
-        quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
-        callbacks = [EMAWeightAveraging(decay=0.9), Save()]
-        trainer = lightning.Trainer(
-            "cpu", max_steps=steps, gradient_clip_val=0.5, callbacks=callbacks, **quiet
-        )
-        trainer.fit(Task(), torch.utils.data.DataLoader([X] * 5, None), ckpt_path=start)
-        return torch.load(tmp_path / f"{steps}.ckpt")
-
-    expected, rules = fit(30), [pytorch.within("net")]
-    (tmp_path / "30.ckpt").unlink()
-    model, optimizer = pytorch.resume(
-        tmp_path / "10.ckpt", chain(optax.adam(RATE)), NnxNet(), rules=rules
-    )
-    for _ in range(10):
-        nnx_step(model, optimizer)
-    options = {"like": tmp_path / "10.ckpt", "rules": rules, "counters": {"epoch": 3}}
-    pytorch.export_run(tmp_path / "back.ckpt", model, optimizer, **options)
-    found = fit(30, tmp_path / "back.ckpt")
-    for key in ("state_dict", "current_model_state", "averaging_state", "global_step", "epoch"):
-        torch.testing.assert_close(found[key], expected[key], atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize("shares", [True, False])

@@ -1,4 +1,4 @@
-"""Moves a PyTorch checkpoint's counters and learning rates on to a later step."""
+"""Moves a PyTorch checkpoint's epochs, schedulers and learning rates on to a later step."""
 
 import dataclasses
 import functools
@@ -8,88 +8,52 @@ from collections.abc import Callable
 
 from jax_ema._base import keywords
 from jax_ema._files.index.index import Index
-from jax_ema._files.index.locations import is_within_any, join, parent
+from jax_ema._files.index.locations import is_within_any, join
 from jax_ema._files.optimizers import optimizer_states
 from jax_ema._files.optimizers.optimizer_states import Group, Optimizer
-from jax_ema._files.reading.result import Average
-from jax_ema._files.saved_run import run_step
 from jax_ema.pytorch._runs import schedulers
+from jax_ema.pytorch._runs.step_counters import Advance, Numbers, Progress
 
-Numbers = dict[str, float]
-# Batch norm's count, and fairseq's and Lightning's progress, if they have kept pace with the steps.
-_PACED = re.compile(
-    r"num_batches_tracked$|^optimizer_history\.\d+\.num_updates$"
-    r"|^loops\.fit_loop\.epoch_loop\.(state_dict\._batches_that_stepped"
-    r"|(batch_progress|scheduler_progress|.*optim_progress\.optimizer\.\w+)\.total\.\w+"
-    r"|manual_optimization\.optim_step_progress\.total\.\w+)$"
-)
 _EPOCHS = re.compile(
     r"([^.]*\.)?(((start|cur|current|last|next)_)?epoch|epochs_(done|run|trained|completed))"
 )
-_LIGHTNING_EPOCHS = re.compile(r"loops\.fit_loop\.epoch_progress\.(total|current)\.\w+")
 _IMAGES = re.compile(r"([^.]*\.)?cur_nimg")
 _SAME_RATE = 1e-4  # Relative. Optax works in float32.
 _NEW_RATE = 0.01  # Relative. A smaller change may be only the error of the probe.
 
 
-def advance_steps(index: Index, found: list[Optimizer], then: int | None, now: int) -> Numbers:
-    """`then` is the step of the file, if that is known."""
-    steps = (join(o.location, "state", key, "step") for o in found for key in o.keys)
-    numbers: Numbers = dict.fromkeys(filter(index.entries.__contains__, steps), now)
-    if then is None:
-        return numbers
-    own = run_step.list_step_names(o.location for o in found)
-    for name in (*own, *filter(_PACED.search, index.entries)):
-        # A script may save the number of its last step, counted from 0.
-        if (count := index.count(name)) is not None and count - then in (-1, 0):
-            numbers[name] = now + count - then
-    return numbers
-
-
-def advance_average(average: Average, count: int) -> Numbers:
-    """The average's own counter, which lies in it or beside it."""
-    stored, old = average.copies.average, average.claim.bookkeeping.count
-    at = stored.location
-    holders = (
-        at,
-        join(at, "config.json"),
-        parent(at),
-        parent(parent(at)),
-        "averaging_state",
-        "ema_state_dict",
-        *(parent(aside.candidate.location) for aside in average.claim.asides),
-    )
-    for name in (join(holder, key) for holder in holders for key in keywords.COUNTERS):
-        if old is not None and stored.index.count(name) == old:
-            return {name: count}
-    return {}
-
-
 @dataclasses.dataclass
 class SchedulerAdvance:
-    """Moves epochs, schedulers and learning rates from the step `then` to `now`.
+    """`given` has the caller's numbers, and `epochs_ended` is from a trainer that counts those.
 
-    `given` has the caller's numbers. `numbers` collects the new entries, and `stuck` says by
-    location why something cannot be moved on.
+    `numbers` and `stuck` collect the result.
     """
 
-    index: Index
+    progress: Progress
     optimizers: list[Optimizer]
-    then: int | None
-    now: int
     measure_rate: Callable[[Group, int], float]
     given: Numbers
+    epochs_ended: int | None
     numbers: Numbers = dataclasses.field(default_factory=dict)
     stuck: dict[str, str] = dataclasses.field(default_factory=dict)
 
-    def run(self) -> None:
-        if self.now == self.then:
-            return
+    @property
+    def index(self) -> Index:
+        return self.progress.index
+
+    @property
+    def now(self) -> int:
+        return self.progress.now
+
+    def run(self) -> Advance:
+        if self.now == self.progress.then:
+            return Advance()
         self._advance_epochs()
         scheduled = [o for at in schedulers.locate(self.index) for o in self._advance(at)]
         for optimizer in self.optimizers:
             if not any(optimizer is other for other in scheduled):
                 self._copy_rates(optimizer)
+        return Advance(self.numbers, self.stuck)
 
     def _list_counters(self, pattern: re.Pattern[str]) -> Numbers:
         """Less the schedulers' own, and a script's arguments, which say where it began."""
@@ -109,7 +73,6 @@ class SchedulerAdvance:
         if self._epochs_passed is None:
             unknown |= epochs
         else:
-            epochs |= self._list_counters(_LIGHTNING_EPOCHS)
             self.numbers |= {name: old + self._epochs_passed for name, old in epochs.items()}
         for name in unknown.keys() - self.given.keys():
             self.stuck[name] = f"JAX counts only steps. Pass counters={{{name!r}: ...}}"
@@ -123,8 +86,7 @@ class SchedulerAdvance:
             self.stuck[location] = "nothing says which optimizer's scheduler it is"
         if not owners:
             return []
-        calls = self.now if self._counts_steps(location, owners) else self._find_calls(location)
-        if calls is None:
+        if (calls := self._find_calls(location, owners)) is None:
             counter = join(location, "last_epoch")
             self.stuck[location] = f"it may count epochs. Pass counters={{{counter!r}: ...}}"
             return owners
@@ -140,15 +102,21 @@ class SchedulerAdvance:
             return owners or self.optimizers
         return [] if rates else None
 
-    def _find_calls(self, location: str) -> int | None:
-        """From the caller, or from the new epoch if the scheduler has kept pace with the old."""
+    def _find_calls(self, location: str, owners: list[Optimizer]) -> int | None:
+        """By the steps, the caller or the epochs, whichever the scheduler has kept pace with."""
+        calls = schedulers.count_calls(self.index, location)
+        if calls is not None and self.progress.keeps_pace(calls):
+            return calls + self.progress.taken
+        groups = (optimizer.groups[0] for optimizer in owners)
+        if self.progress.then is None and any(self._follows_tx(location, g) for g in groups):
+            return self.now
         if (given := self.given.get(join(location, "last_epoch"))) is not None:
             return int(given)
-        calls = schedulers.count_calls(self.index, location)
-        if calls is None or self._epochs_passed is None:
+        passed = self._epochs_passed if self.epochs_ended is None else self.epochs_ended
+        if calls is None or passed is None:
             return None
         is_paced = any(abs(calls - old) <= 1 for old in self._list_counters(_EPOCHS).values())
-        return calls + int(self._epochs_passed) if is_paced else None
+        return calls + int(passed) if is_paced else None
 
     def _copy_rates(self, optimizer: Optimizer) -> None:
         """Without a scheduler, PyTorch goes on at the rate in the file."""
@@ -160,11 +128,6 @@ class SchedulerAdvance:
                 and not math.isclose(old, new, rel_tol=_NEW_RATE)
             ):
                 self.numbers[join(group.location, "lr")] = new
-
-    def _counts_steps(self, location: str, owners: list[Optimizer]) -> bool:
-        if self.then is None:
-            return any(self._follows_tx(location, optimizer.groups[0]) for optimizer in owners)
-        return schedulers.count_calls(self.index, location) == self.then
 
     def _set_rates(self, location: str, optimizer: Optimizer, calls: int) -> None:
         changes = [
