@@ -1,11 +1,8 @@
 """Placement on 8 virtual devices, and in two processes."""
 
-import os
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
+import hosts
 import jax
 import jax.numpy as jnp
 import optax
@@ -100,19 +97,7 @@ def test_sharded_half_precision_with_frozen_parts(dtype):
 
 
 def test_two_processes_train_save_and_resume_as_one_does(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    script = Path(__file__).with_name("two_processes.py")
-    env = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
-    env["PYTHONPATH"] = str(script.parents[1])
-    command = [sys.executable, script, address, tmp_path]
-    workers = [subprocess.Popen([*command, str(rank)], env=env) for rank in range(2)]
-    try:
-        assert [worker.wait(240) for worker in workers] == [0, 0]
-    finally:
-        for worker in workers:
-            worker.kill()
+    hosts.run(Path(__file__).with_name("two_processes.py"), tmp_path)
     tx = optax.chain(optax.adam(0.125), jax_ema.ema(0.75, dtype="bfloat16"))
     alone = train(tx, jax.device_put(weights(), jax.devices("cpu")[0]), 6)
     assert_same(checkpoint.restore(tmp_path / "run", alone), alone)

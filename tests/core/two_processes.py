@@ -1,7 +1,6 @@
 """One of two workers: trains three steps, saves, resumes, and trains three more."""
 
-import sys
-
+import hosts
 import jax
 import numpy as np
 import optax
@@ -12,8 +11,7 @@ import jax_ema
 from jax_ema import checkpoint, posthoc
 
 if __name__ == "__main__":
-    address, folder, rank = sys.argv[1:]
-    jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
+    (folder,) = hosts.join()
     assert (jax.local_device_count(), jax.device_count()) == (2, 4)
     tx = optax.chain(optax.adam(0.125), jax_ema.ema(0.75, dtype="bfloat16"))
     checkpoint.save(f"{folder}/run", train(tx, spread(weights(), mesh_of(4)), 3))

@@ -1,11 +1,12 @@
 """Ranges of bytes that are read only on demand."""
 
 import contextlib
+import contextvars
 import dataclasses
 import io
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,6 +16,20 @@ from jax_ema._base.errors import CheckpointError
 from jax_ema._files.storage import addresses, failures
 from jax_ema._files.storage.limits import Malformed, Unsupported, require, within
 from jax_ema._files.storage.remote import RemoteFile, Replaced
+
+Read = Callable[[int, int], np.ndarray]  # So many bytes of a file, from a start.
+Mediator = Callable[[Read, int, int], np.ndarray]
+_MEDIATOR: contextvars.ContextVar[Mediator | None] = contextvars.ContextVar("read", default=None)
+
+
+@contextlib.contextmanager
+def reading_through(mediator: Mediator) -> Iterator[None]:
+    """In this thread, `Span.read` asks the mediator, which is given the plain way to read."""
+    token = _MEDIATOR.set(mediator)
+    try:
+        yield
+    finally:
+        _MEDIATOR.reset(token)
 
 
 @contextlib.contextmanager
@@ -94,11 +109,16 @@ class Span:
 
     def read(self, start: int, size: int) -> np.ndarray:
         require(start >= 0 and size >= 0 and start + size <= self.size, "it is cut short")
+        if self.data is None and (mediator := _MEDIATOR.get()):
+            return mediator(self._read_file, self.start + start, size)
+        return self._read_file(self.start + start, size)
+
+    def _read_file(self, start: int, size: int) -> np.ndarray:
         if self.remote:
-            return self.remote.read(self.start + start, size)
+            return self.remote.read(start, size)
         buffer = np.empty(size, np.uint8)
         with self._whole_file() as file:
-            file.seek(self.start + start)
+            file.seek(start)
             rest = buffer.data
             while rest:
                 require(count := file.readinto(rest), "it is cut short")

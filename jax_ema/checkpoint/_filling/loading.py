@@ -14,7 +14,7 @@ from jax_ema._base.weights.weights import Weights
 from jax_ema._files.index import nesting
 from jax_ema._trees import paths, placement
 from jax_ema._trees.paths import Path
-from jax_ema.checkpoint._filling import completing, matching, models, resizing
+from jax_ema.checkpoint._filling import completing, matching, models, resizing, shared_reading
 from jax_ema.checkpoint._filling.matching import Edits, Source
 from jax_ema.checkpoint._filling.models import Leaf, Model
 
@@ -90,10 +90,12 @@ def _describe_resizing(path: Path, tensor: Tensor, leaf: Any) -> resizing.Job:
 
 
 def load_leaf(path: Path, tensor: Tensor, like: Any) -> Any:
-    """A tensor's value, with the type and placement of a leaf. A process reads only its shards."""
+    """A tensor's value, with the type and placement of a leaf. A process reads only its share."""
     region, sharding = tensor.region, placement.sharding_of(like)
     if region is None or sharding is None or not _is_read_in_shards(tensor, like):
-        return place(path, tensor.load(), like)
+        with shared_reading.among(sharding):
+            value = tensor.load()
+        return place(path, value, like)
     array = jax.make_array_from_callback(
         tensor.shape, sharding, lambda index: _cast_like(path, region(index or ()), like)
     )

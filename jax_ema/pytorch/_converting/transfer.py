@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,8 @@ from jax_ema.pytorch._converting.rules import Reorder
 from jax_ema.pytorch._converting.slots import Slot, Step
 from jax_ema.pytorch._converting.units import Unit, at_layer, several, unstacked
 
+_Read = Callable[[Slot], np.ndarray]
+
 
 def to_leaves(plan: Plan, torch: Mapping[str, Tensor]) -> dict[Path, Tensor]:
     """Each leaf's value in Flax's axis order. It is yet to be cast to the leaf's type."""
@@ -27,11 +29,17 @@ def to_leaves(plan: Plan, torch: Mapping[str, Tensor]) -> dict[Path, Tensor]:
         for position, leaf in enumerate(step.unit.leaves):
             uses[leaf.key].append((step, position))
 
+    # A packed weight and its bias serve several leaves in turn.
+    load_packed = functools.lru_cache(2)(lambda name: source[name].load())
+
+    def read(slot: Slot) -> np.ndarray:
+        return load_packed(slot.name) if slot.of_tensor else source[slot.name].load()
+
     def load(key: Path) -> np.ndarray:
         (step, position), *others = uses[key]
         _require_ties(step, [other for other, _ in others], source, plan)
         with at_layer(step.unit.layer):
-            return _import(step, position, source, plan)
+            return _import(step, position, read, plan)
 
     found = {}
     for key, ((step, position), *_) in uses.items():
@@ -77,14 +85,14 @@ def reorder(array: np.ndarray, orders: Iterable[Reorder], back: bool = False) ->
     return array
 
 
-def _gather(slots: list[Slot], source: Tensors, plan: Plan) -> list[np.ndarray]:
+def _gather(slots: list[Slot], read: _Read, plan: Plan) -> list[np.ndarray]:
     """The arguments for a link's `to_flax`."""
     arguments = collections.defaultdict(list)
     for slot in slots:
         if slot.name in plan.zeros:
             whole = np.zeros(slot.whole, slot.dtype)
         else:
-            whole = source[slot.name].load().reshape(slot.whole)
+            whole = read(slot).reshape(slot.whole)
         whole = reorder(whole, plan.orders.get(slot.name, ()))
         part = whole[slot.of_tensor.index] if slot.of_tensor else whole
         arguments[slot.argument].append((slot.of_argument, part))
@@ -101,9 +109,9 @@ def join(parts: list[tuple[Any, np.ndarray]]) -> np.ndarray:
     return np.concatenate(turns, -1).reshape(shape)
 
 
-def _import(step: Step, position: int, source: Tensors, plan: Plan) -> np.ndarray:
+def _import(step: Step, position: int, read: _Read, plan: Plan) -> np.ndarray:
     unit, leaf = step.unit, step.unit.leaves[position]
-    inputs = (_gather(block, source, plan) for block in step.blocks)
+    inputs = (_gather(block, read, plan) for block in step.blocks)
     values = [several(unit.link.to_flax(*arrays))[position] for arrays in inputs]
     value = np.asarray(values[0]) if unit.axis is None else np.stack(values, unit.axis)
     if value.shape != leaf.value.shape:
@@ -199,7 +207,7 @@ def _fetch(leaf: Leaf) -> np.ndarray:
         return leaf.value.load()
     if placement.is_abstract(leaf.value):
         raise TypeError(f"{'.'.join(leaf.key)} is abstract. from_flax needs a model with values.")
-    if getattr(leaf.value, "is_fully_addressable", True):
+    if getattr(leaf.value, "is_fully_addressable", True) or leaf.value.is_fully_replicated:
         return np.asarray(placement.read_ref(leaf.value))
     from jax.experimental import multihost_utils
 

@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import functools
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -87,7 +88,7 @@ def begin_save(
             custom = {"jax_ema": metadata} if metadata else None
             with contextlib.nullcontext() if compress else _without_compression():
                 writing = write(str(home / draft.name), tree, custom_metadata=custom)
-        held = stack.pop_all()
+        held, written = stack.pop_all(), threading.Event()
 
     def commit() -> None:
         """Training has the devices by now, so this must not use them to talk to other processes."""
@@ -95,6 +96,7 @@ def begin_save(
             with explain_errors(path, _UNCHANGED), _discarding_on_error(draft, path, is_first):
                 if writing is not None:
                     writing.result()
+                written.set()
                 if not is_first:
                     return
                 swapping.require_readable(draft)
@@ -108,7 +110,7 @@ def begin_save(
     committed = worker.submit(commit)
     worker.shutdown(wait=False)
     interrupts.finish_before_exit(committed)
-    return functools.partial(_wait, path, committed)
+    return functools.partial(_wait, path, committed, written)
 
 
 def _without_compression() -> ocp.Context:
@@ -117,9 +119,11 @@ def _without_compression() -> ocp.Context:
     return context
 
 
-def _wait(path: Path, committed: concurrent.futures.Future[None]) -> None:
+def _wait(path: Path, committed: concurrent.futures.Future[None], written: threading.Event) -> None:
+    """If this process could not write, the others wait inside Orbax, and would never answer."""
     concurrent.futures.wait([committed])
-    once(path, committed.result)
+    if written.is_set():
+        once(path, committed.result)
     committed.result()
 
 
