@@ -29,7 +29,7 @@ Files = dict[Path, Writer | Sharded]
 
 
 @dataclasses.dataclass
-class _Progress:
+class _WriteStage:
     """What a failure at this moment would leave at the destination."""
 
     outcome: str = "what was there is unchanged"
@@ -55,7 +55,7 @@ def replace_files(
     """
     if addresses.scheme(target).startswith(("hf", "http")):
         raise CheckpointError(f"{target} can only be read. Write to a disk, and upload that.")
-    progress, writers = _Progress(), dict(_flatten(plan))
+    progress, writers = _WriteStage(), dict(_flatten(plan))
     kept = {*plan, *writers}
     with _explain_errors(target, progress), _hold(target, plan), _open_drafts(target) as drafts:
         if not overwrite and list(stale()):
@@ -76,7 +76,7 @@ def replace_files(
 
 
 @contextlib.contextmanager
-def _explain_errors(target: Path, progress: _Progress) -> Iterator[None]:
+def _explain_errors(target: Path, progress: _WriteStage) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Each driver has errors of its own.
@@ -144,7 +144,7 @@ def _follow_link(target: Path) -> Path:
     return real
 
 
-def _publish(plan: Files, drafts: Drafts, progress: _Progress) -> None:
+def _publish(plan: Files, drafts: Drafts, progress: _WriteStage) -> None:
     for path, entry in plan.items():
         if not isinstance(entry, Sharded):
             drafts.publish(path)
@@ -157,7 +157,7 @@ def _publish(plan: Files, drafts: Drafts, progress: _Progress) -> None:
         progress.outcome = "some of it is new"
 
 
-def _replace_shards(index: Path, sharded: Sharded, drafts: Drafts, progress: _Progress) -> None:
+def _replace_shards(index: Path, sharded: Sharded, drafts: Drafts, progress: _WriteStage) -> None:
     """The old shards have the new ones' names. So an index first lists them under other names."""
     spares = {name: f"{name}.{uuid.uuid4().hex[:8]}{SPARE}" for name in sharded.shards}
     for name, spare in spares.items():

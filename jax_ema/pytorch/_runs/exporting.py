@@ -74,7 +74,7 @@ class _Exported(NamedTuple):
     link: Mapping[str, Any]
 
 
-class _Stated(NamedTuple):
+class _Hints(NamedTuple):
     """What the caller says of the file. `counters` are by their locations."""
 
     optimizer_at: str | Sequence[str] | None
@@ -150,10 +150,9 @@ def export_run(
     given = dict(zip(map(parse, counters or {}), (counters or {}).values(), strict=True))
     if steps_per_epoch is not None:
         steps_per_epoch = decay.whole("steps_per_epoch", steps_per_epoch, 1)
-    stated = _Stated(optimizer_at, names, given, steps_per_epoch)
+    hints = _Hints(optimizer_at, names, given, steps_per_epoch)
     edits = [
-        _edit_file(dataclasses.replace(run, index=index), ours, stated)
-        for index in _list_files(run)
+        _edit_file(dataclasses.replace(run, index=index), ours, hints) for index in _list_files(run)
     ]
     stuck = {location: why for edit in edits for location, why in edit.stuck.items()}
     _require_moved_on(stuck, list(map(parse, [keep] if isinstance(keep, str) else keep)))
@@ -171,18 +170,18 @@ def _require_moved_on(stuck: Mapping[str, str], kept: list[str]) -> None:
         )
 
 
-def _edit_file(run: TorchRun, ours: _JaxRun, stated: _Stated) -> _Edit:
+def _edit_file(run: TorchRun, ours: _JaxRun, hints: _Hints) -> _Edit:
     """Gives new values to whatever `run.index` holds."""
     files = _open_files(run)
-    found = _choose_optimizers(run, stated.optimizer_at)
-    parameters = run.place_parameters(found, ours.keys, stated.param_names)
+    found = _choose_optimizers(run, hints.optimizer_at)
+    parameters = run.place_parameters(found, ours.keys, hints.param_names)
     crossings = moments.pair_up(run, parameters, ours.state, ours.keys, PASS_LIKE)
     probe = tx_probe.Probe(ours.tx, ours.params, ours.keys, crossings, ours.step)
     tx_check.require_kind(probe, crossings, PASS_LIKE)
     run.warnings.extend(tx_check.list_warnings(crossings))
 
     progress = Progress.of(run, found, ours.state, ours.step)
-    advance = _advance_counters(progress, found, crossings, probe, stated)
+    advance = _advance_counters(progress, found, crossings, probe, hints)
     numbers, stuck = advance.numbers, advance.stuck
     if progress.then != progress.now:
         stuck |= _list_stale_averages(run, ours)
@@ -199,7 +198,7 @@ def _edit_file(run: TorchRun, ours: _JaxRun, stated: _Stated) -> _Edit:
             numbers |= counting.advance(states.scalar(exported.link["count"]), progress.taken)
             known.append(average.copies.average.location)
 
-    changed = file_editing.edit(files, run.index.whole, tensors, numbers, stated.counters)
+    changed = file_editing.edit(files, run.index.whole, tensors, numbers, hints.counters)
     # The Trainer's scheduler counts updates, so it shows where JAX took over from any optimizer.
     then = run.find_scheduler_calls() if progress.then is None else progress.then
     files.advance_trainer(then, progress.now)
@@ -269,7 +268,7 @@ def _advance_counters(
     found: list[Optimizer],
     crossings: list[Crossing],
     probe: tx_probe.Probe,
-    stated: _Stated,
+    hints: _Hints,
 ) -> Advance:
     """The new steps, epochs and learning rates."""
 
@@ -277,11 +276,11 @@ def _advance_counters(
         own = (c for c in crossings if any(p.group is group for p in c.parameters.values()))
         return next((probe.measure_rate(crossing, group, step) for crossing in own), math.nan)
 
-    given, ended = stated.counters, None
+    given, ended = hints.counters, None
     advance = step_counters.advance(progress, found, given)
     loops = lightning_loops.Loops.find(progress.index)
     if loops and (step := (advance.numbers | given).get("global_step")) is not None:
-        moved, ended = loops.advance(int(step), stated.steps_per_epoch, given.get("epoch"))
+        moved, ended = loops.advance(int(step), hints.steps_per_epoch, given.get("epoch"))
         advance, given = advance | moved, {"epoch": moved.numbers["epoch"]} | given
     return SchedulerAdvance(progress, found, measure_rate, given, ended).run() | advance
 

@@ -20,7 +20,7 @@ _STAGES = ("ready", "started", "processed", "completed")
 
 
 @dataclasses.dataclass(frozen=True)
-class _Place:
+class _EpochPlace:
     """The epoch of the last batch, from 0, and the batches and steps that it has had so far."""
 
     epoch: int
@@ -63,7 +63,7 @@ class Loops:
         passed, before = divmod(old.steps + taken - 1, length.steps)
         is_last = before + 1 == length.steps
         batches = length.batches if is_last else round((before + 1) * _count_per_step(old, length))
-        new = _Place(old.epoch + passed, batches, before + 1, is_last)
+        new = _EpochPlace(old.epoch + passed, batches, before + 1, is_last)
         more = passed * length.batches + new.batches - old.batches
         numbers = self._add_steps(taken) | self._place_steps(new)
         if old.is_last and new.is_last:
@@ -82,15 +82,15 @@ class Loops:
     def _count(self, *location: str) -> int:
         return self.index.count(*location) or 0
 
-    def _read_place(self) -> _Place:
-        return _Place(
+    def _read_place(self) -> _EpochPlace:
+        return _EpochPlace(
             self._count(_EPOCHS, "total.started") - 1,
             self._count(_BATCHES, "current.ready"),
             self._count(self.steppers[-1], "current.completed"),
             bool(self.index.value(_BATCHES, "is_last_batch")),
         )
 
-    def _find_length(self, old: _Place, steps: int | None) -> _Place | None:
+    def _find_length(self, old: _EpochPlace, steps: int | None) -> _EpochPlace | None:
         """The place at an epoch's end: by this epoch, by the earlier ones, or by the caller."""
         known = old if old.is_last and old.steps else None
         earlier = (
@@ -98,14 +98,14 @@ class Loops:
             self._count("global_step") - old.steps,
         )
         if not known and old.epoch > 0 and all(n > 0 and n % old.epoch == 0 for n in earlier):
-            known = _Place(0, earlier[0] // old.epoch, earlier[1] // old.epoch, True)
+            known = _EpochPlace(0, earlier[0] // old.epoch, earlier[1] // old.epoch, True)
         if steps is None or (known and known.steps == steps):
             return known
         if steps < old.steps:
             raise ValueError(
                 f"steps_per_epoch is {steps}, but like has had {old.steps} steps in one epoch."
             )
-        return _Place(0, round(steps * _count_per_step(old, known or old)), steps, True)
+        return _EpochPlace(0, round(steps * _count_per_step(old, known or old)), steps, True)
 
     def _stay(self, taken: int, epoch: float | None, why: str) -> Advance:
         """For a caller who keeps the place in the epoch."""
@@ -125,10 +125,10 @@ class Loops:
         numbers = self._add(_EPOCHS, "total", passed) | self._add(_EPOCHS, "current", passed)
         return numbers | {"epoch": self._count("epoch") + passed}
 
-    def _place_steps(self, new: _Place) -> Numbers:
+    def _place_steps(self, new: _EpochPlace) -> Numbers:
         return {join(at, "current", stage): new.steps for at in self.steppers for stage in _STAGES}
 
-    def _write_after_batch(self, new: _Place, all_batches: int) -> Numbers:
+    def _write_after_batch(self, new: _EpochPlace, all_batches: int) -> Numbers:
         """As Lightning saves in `on_train_batch_end`: neither batch nor epoch is completed."""
         numbers: Numbers = {"epoch": new.epoch, join(_BATCHES, "is_last_batch"): new.is_last}
         for part, batches in (("total", all_batches), ("current", new.batches)):
@@ -138,7 +138,7 @@ class Loops:
         return numbers
 
 
-def _count_per_step(old: _Place, length: _Place) -> float:
+def _count_per_step(old: _EpochPlace, length: _EpochPlace) -> float:
     """The batches in a step. An epoch's last step may have fewer, and a batch may take several."""
     if length.batches < length.steps:
         return length.batches / length.steps
