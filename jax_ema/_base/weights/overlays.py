@@ -12,6 +12,10 @@ from jax_ema._base.weights.adapters import Adapter, Factors
 from jax_ema._base.weights.tensors import Tensor, Tensors, cast
 from jax_ema._base.weights.weights import Weights
 
+CONVERT_FIRST = (
+    "They have Flax's names and axes. Convert them first, with pytorch.from_flax (--model)."
+)
+
 
 def overlay(base: Weights, weights: Weights) -> Weights:
     """The base, with each of the weights in its place. An adapter is folded in.
@@ -21,7 +25,8 @@ def overlay(base: Weights, weights: Weights) -> Weights:
     adapter, noted = Adapter({}, dict(weights.tensors)), weights._origin.notes
     if adapters.is_adapter(weights) and not adapters.is_adapter(base):
         adapter, noted = adapters.parse(weights.tensors, weights.adapter), {}
-    homes = _find_homes(adapter, base.tensors)
+    is_unconverted = weights.framework == "jax" and base.framework != "jax"
+    homes = _find_homes(adapter, base.tensors, CONVERT_FIRST if is_unconverted else None)
     replaced = {homes[name]: t for name, t in adapter.whole.items() if name in homes}
     layers = {homes[f"{layer}.weight"]: factors for layer, factors in adapter.layers.items()}
 
@@ -42,20 +47,27 @@ def overlay(base: Weights, weights: Weights) -> Weights:
     )
 
 
-def _find_homes(adapter: Adapter, base: Mapping[str, Tensor]) -> dict[str, str]:
-    """Each weight's name in the base. Only the second name of a tie may have none."""
+def _find_homes(adapter: Adapter, base: Mapping[str, Tensor], cause: str | None) -> dict[str, str]:
+    """Each weight's name in the base. Only the second name of a tie may have none.
+
+    `cause` is why they would not fit, if that is known.
+    """
     wanted = {f"{layer}.weight": factors.down for layer, factors in adapter.layers.items()}
     homes = base_names.find_homes(wanted | adapter.whole, base)
     placed = {name: tensor for name, tensor in adapter.whole.items() if name in homes}
     unplaced = {name: tensor for name, tensor in adapter.whole.items() if name not in homes}
     spared = {*homes, *(ties.find_twins(unplaced, placed).keys() - wanted.keys())}
     strays = {name: t for name, t in (wanted | unplaced).items() if name not in spared}
-    _require_fit(strays, placed, homes, base)
+    _require_fit(strays, placed, homes, base, cause)
     return homes
 
 
 def _require_fit(
-    strays: Tensors, placed: Tensors, homes: Mapping[str, str], base: Mapping[str, Tensor]
+    strays: Tensors,
+    placed: Tensors,
+    homes: Mapping[str, str],
+    base: Mapping[str, Tensor],
+    cause: str | None,
 ) -> None:
     reshaped = [
         f"{name}: {describe(tensor)}, and {describe(base[homes[name]])} in the base"
@@ -65,9 +77,9 @@ def _require_fit(
     if not strays and not reshaped:
         return
     free = {name: base[name] for name in base.keys() - homes.values()}
-    may_be_renamed = 0 < len(strays) <= len(free)
+    cause = cause or base_names.explain_strays(strays, 0 < len(strays) <= len(free))
     raise CheckpointError(
-        f"These weights do not fit the base. {base_names.explain_strays(strays, may_be_renamed)}"
+        f"These weights do not fit the base. {cause}"
         + unpaired("not in the base", strays, free)
         + listing("different shapes", reshaped)
     )

@@ -56,6 +56,7 @@ def lay_out(job: FolderJob) -> Folder:
 
 def _lay_out_alone(job: FolderJob) -> Files:
     weights = require_one(job.copies)
+    _require_converted(weights)
     if adapters.is_adapter(weights):
         raise CheckpointError(
             "An adapter is no whole model. Pass base= (--base), or use the peft layout."
@@ -147,11 +148,13 @@ def _lay_out_model(
     return plan | {folder / model_config.FILE: file_plans.as_json(config)}
 
 
-def lay_out_weights(path: Path, weights: Weights, shard_bytes: int) -> Files:
+def _require_converted(weights: Weights) -> None:
     if weights.framework == "jax":
-        raise CheckpointError(
-            "These weights have Flax's names and axes. Convert them first (--model)."
-        )
+        raise CheckpointError(f"PyTorch cannot load these weights. {overlays.CONVERT_FIRST}")
+
+
+def lay_out_weights(path: Path, weights: Weights, shard_bytes: int) -> Files:
+    _require_converted(weights)
     export = Export(table.DEFAULT, dict(weights.tensors), None, weights.count, {}, None)
     stored = metadata.for_export(export, weights) | metadata.for_ties(weights.tensors)
     return file_plans.as_safetensors(

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import diffusers
+import jax.numpy as jnp
 import peft
 import pytest
 import torch
@@ -14,7 +15,7 @@ from hub_models import adapt, assert_same_output, gpt2, llama, unet
 from torch_support import assert_equal, scramble
 
 import jax_ema
-from jax_ema import CheckpointError, pytorch
+from jax_ema import CheckpointError, checkpoint, pytorch
 
 
 @pytest.fixture
@@ -44,6 +45,15 @@ def test_a_training_folder_becomes_a_pipeline(cli, training_folder):
     assert_same_output(pipeline.unet, training_folder)
     assert pipeline.scheduler.config.num_train_timesteps == 77
     assert "scheduler: DDPMScheduler" in cli("inspect out")
+
+
+@pytest.mark.parametrize("base", ["", "--base model", "--base base"])
+def test_a_flax_run_is_told_to_convert_its_weights(cli, training_folder, base):
+    training_folder.save_pretrained("model")
+    params = {"conv_in": {"kernel": jnp.ones((3, 3, 3, 8))}}
+    checkpoint.save("flax", {"params": params, "opt_state": jax_ema.ema().init(params)})
+    assert "--model" in cli(f"convert flax out --layout pretrained {base}", 1)
+    assert not Path("out").exists()
 
 
 def test_each_average_goes_to_its_own_component(cli):
