@@ -22,6 +22,7 @@ settings.load_profile("quick")
 # A missing torch is an error, except in the run that proves the package works without it.
 WITHOUT_TORCH = os.environ.get("JAX_EMA_TEST_WITHOUT_TORCH") == "1"
 collect_ignore_glob = ["*with_torch"] if WITHOUT_TORCH else []
+collect_ignore = ["trainers"]  # They need an environment of their own, and run only when named.
 
 
 def pytest_sessionstart():

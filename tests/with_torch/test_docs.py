@@ -2,7 +2,6 @@
 
 import copy
 import re
-import shlex
 import sys
 from pathlib import Path
 
@@ -13,14 +12,13 @@ import pytest
 import torch
 from ema_pytorch import PostHocEMA
 from hub_models import llama, unet
+from pages import ROOT, list_blocks, run_blocks
 from safetensors.torch import load_file
 from torch import nn
 
-from jax_ema import _cli
 from jax_ema._files.layouts.claims import Ground
 from jax_ema._files.layouts.table import LAYOUTS
 
-ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 MY_MODEL = """
 import collections, numpy, torch
@@ -36,10 +34,6 @@ def loss(model): return model(torch.tensor(x)).square().mean()
 """
 
 
-def blocks(page):
-    return re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-
-
 def list_checkpoints(weights):
     """Of a run in which every weight rises by 0.001 a step, with an average of decay 0.9999."""
     lags = {n: 0.9999 * (1 - 0.9999**n) / (1 - 0.9999) for n in range(200, 1601, 200)}
@@ -53,13 +47,7 @@ def list_checkpoints(weights):
 
 
 def run_page(page):
-    names = {"__name__": "page"}
-    for language, code in blocks(page):
-        if language == "python":
-            exec(compile(code, str(page), "exec"), names)
-        for line in re.findall(r"^jax-ema (.*)", code, re.MULTILINE):
-            assert not _cli.app(shlex.split(line), standalone_mode=False)
-    return names
+    return run_blocks(page.read_text())
 
 
 @pytest.fixture
@@ -101,12 +89,12 @@ def readers_files(tmp_path, monkeypatch):
     peft.get_peft_model(llama(), peft.LoraConfig()).save_pretrained("adapter")
 
 
-CHECKED_BELOW = ("checkpoints.md", "training.md")
+CHECKED_ELSEWHERE = ("checkpoints.md", "training.md", "trainers.md", "hosts.md")
 
 
 @pytest.mark.parametrize(
     "page",
-    [p for p in PAGES if blocks(p) and p.name not in CHECKED_BELOW],
+    [p for p in PAGES if list_blocks(p.read_text()) and p.name not in CHECKED_ELSEWHERE],
     ids=lambda page: page.name,
 )
 def test_the_code_on_a_page_runs(page, readers_files):
