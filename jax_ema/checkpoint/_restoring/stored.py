@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import orbax.checkpoint
 from etils import epath
 from orbax.checkpoint import v1 as ocp
 
@@ -21,7 +20,6 @@ from jax_ema._files.formats.orbax import (
     orbax_reader,
     plain_paths,
     steps,
-    tree_index,
 )
 from jax_ema._files.index.index import Index
 from jax_ema._files.index.locations import with_dots
@@ -32,6 +30,7 @@ from jax_ema._files.storage import addresses, failures
 from jax_ema._files.writing.orbax.saving import clashes, require_reachable
 from jax_ema._trees import paths, placement
 from jax_ema._trees.paths import Path
+from jax_ema.checkpoint._restoring import structure
 
 
 class Stored:
@@ -48,7 +47,10 @@ class Stored:
         self._folders = {name: items.folder(name) for name in items.trees}
         self._witness = folders.find_witness(self._folders[items.trees[0]])
         with self._opening() as root, collector.paused():
-            self._trees = {name: self._metadata(root, name) for name in items.trees}
+            self._trees = {
+                name: structure.read(folder, epath.Path(root, name or ""), self.path)
+                for name, folder in self._folders.items()
+            }
         self._empty = empty_arrays.read(self._root)
         self._items = {name: _add_empty(tree, self._empty) for name, tree in self._trees.items()}
         problems = "".join(
@@ -144,28 +146,6 @@ class Stored:
                     f"{str(error)[:400]}\nCheck `like` and its shardings. jax_ema.read opens the "
                     "arrays without Orbax."
                 ) from error
-
-    def _metadata(self, root: str, name: str | None) -> Any:
-        # Orbax's newer interface cannot describe a tree that has a Python bool in it.
-        folder = epath.Path(root, name) if name else epath.Path(root)
-        tree = jax.tree.map(
-            _describe, orbax.checkpoint.PyTreeCheckpointHandler().metadata(folder).tree
-        )
-        # Orbax reports an array that it cannot open as None, which would pass for a masked leaf.
-        expected = sum(leaf.is_stored for leaf in tree_index.read(self._folders[name]).leaves)
-        lost = expected - len(jax.tree.leaves(tree))
-        if lost > 0:
-            raise ValueError(f"{lost} of its {expected} arrays cannot be opened.")
-        return tree
-
-
-def _describe(metadata: Any) -> Any:
-    """A stored leaf as Orbax takes it for a target: a shape and a type, a number or a string."""
-    if isinstance(metadata, orbax.checkpoint.metadata.StringMetadata):
-        return ""
-    if isinstance(metadata, orbax.checkpoint.metadata.ScalarMetadata):
-        return np.zeros((), metadata.dtype).item()
-    return jax.ShapeDtypeStruct(metadata.shape, metadata.dtype)
 
 
 def _add_empty(tree: Any, empty: Mapping[str, Tensor]) -> Any:
