@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, Sharding
 
+from jax_ema._base import collector
 from jax_ema._trees import rounding
 
 HOST = "pinned_host"
@@ -20,11 +21,14 @@ _R = TypeVar("_R")
 
 
 def transfers(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Marks a function whose very job is to move data, so that `jax.transfer_guard` lets it."""
+    """Marks a function whose very job is to move data, so that `jax.transfer_guard` lets it.
+
+    Such work keeps many objects for each leaf, which the garbage collector is kept from walking.
+    """
 
     @functools.wraps(function)
     def allowed(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        with jax.transfer_guard("allow"):
+        with jax.transfer_guard("allow"), collector.young_only():
             return function(*args, **kwargs)
 
     return allowed
