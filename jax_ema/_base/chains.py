@@ -53,7 +53,7 @@ def find_culprit(nodes: Sequence[Any], keys: Sequence[str]) -> int | None:
         nodes: The way from a tree's root down to the link's state, with both ends.
         keys: The key that leads from each of those to the next.
     """
-    if _is_averager(nodes[-1]):
+    if is_averager(nodes[-1]):
         return None
     form = _Form(has_classes=isinstance(nodes[-1], tuple))
     for depth, (node, key) in enumerate(zip(nodes, keys, strict=False)):
@@ -69,7 +69,7 @@ def _starts_nnx_chain(chain: Any, keys: Sequence[str]) -> bool:
     return isinstance(chain, Mapping) and set(keys) == {"0"}
 
 
-def _is_averager(node: Any) -> bool:
+def is_averager(node: Any) -> bool:
     """The reader of pickles keeps the class's word as an entry."""
     return IS_AVERAGER in node if isinstance(node, Mapping) else getattr(node, IS_AVERAGER, False)
 
@@ -140,7 +140,7 @@ class _Form:
         """Whether it can be the state of a gradient transformation."""
         if members := self._list_members(node):
             return all(map(self._may_be_state, members.values()))
-        if _is_averager(node):
+        if is_averager(node):
             return False
         if isinstance(node, tuple):
             return not node or has_state_class(node) or type(node).__name__.endswith("State")

@@ -13,7 +13,7 @@ from jax_ema._core import decay as decays
 from jax_ema._core import splitting, starting, stepping, switching
 from jax_ema._core.averaging import Averaging, Leaves
 from jax_ema._core.decay import Decay
-from jax_ema._core.state import WeightEmaState
+from jax_ema._core.state import ScalarsOnly, WeightEmaState
 from jax_ema._trees import paths, placement
 
 _USE_AVERAGER = (
@@ -104,6 +104,10 @@ def ema(
                 "jax_ema.ema averages the weights, so it needs them: "
                 f"call tx.update(grads, opt_state, params). {_USE_AVERAGER}"
             )
+        if isinstance(state, ScalarsOnly):
+            bare = state._replace(weight_ema=dict.fromkeys(state.weight_ema), residual={})
+            bare = step({}, {}, bare, is_traced=False)[1]
+            return updates, bare._replace(weight_ema=state.weight_ema, residual=state.residual)
         old = averaging.checked(params, state)
         steps = _pair_updates(old, params, updates)
         is_traced = any(isinstance(weight, jax.core.Tracer) for weight in old.values())

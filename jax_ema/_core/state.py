@@ -42,6 +42,15 @@ class WeightEmaState(StateFields):
     __slots__ = ()
 
 
+class ScalarsOnly(WeightEmaState):
+    """A state in which a link moves the counters and rates, and leaves the averages alone.
+
+    It serves to measure a chain's settings, without compiling the step for every weight.
+    """
+
+    __slots__ = ()
+
+
 @functools.cache
 def make_class(axes: tuple[str, ...], is_averager: bool) -> type[WeightEmaState]:
     """The class of a link's or an averager's state under `shard_over=axes`.

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ema._base import chains
 from jax_ema._base.state_fields import AVERAGES
 from jax_ema._core import state as states
 from jax_ema._files.optimizers.counterparts import COUNTERPARTS, Moment
@@ -43,7 +44,15 @@ def _init_tiny(tx: Any, params: Any) -> Any:
     tiny, everywhere = _fill(params, 0), placement.replicated(jax.tree.leaves(params))
     if isinstance(everywhere, jax.NamedSharding):  # For `shard_over`.
         tiny = jax.device_put(tiny, everywhere)
-    return jax.device_get(tx.init(tiny))
+    return jax.tree.map(
+        lambda node: states.ScalarsOnly(*node) if _is_link(node) else node,
+        jax.device_get(tx.init(tiny)),
+        is_leaf=_is_link,
+    )
+
+
+def _is_link(node: Any) -> bool:
+    return isinstance(node, states.WeightEmaState) and not chains.is_averager(node)
 
 
 def _mark_divisors(crossings: list[Crossing]) -> dict[Path, bool]:
