@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from jax_ema._files.writing.writing import write
     from jax_ema.pytorch._converting.converting import convert
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Averager",
