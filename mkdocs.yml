@@ -11,6 +11,8 @@ nav:
   - Start here: index.md
   - Guides:
       - Training: training.md
+      - In your trainer: trainers.md
+      - Several hosts: hosts.md
       - Saving and restoring: checkpoints.md
       - Changing a run: changing.md
       - Reading checkpoints: reading.md

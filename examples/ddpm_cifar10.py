@@ -20,7 +20,7 @@ from jax_ema import pytorch
 REPO, FILE = "google/ddpm-cifar10-32", "diffusion_pytorch_model.safetensors"
 WIDTHS = (128, 256, 256, 256)
 SIGNAL = np.cumprod(1 - np.linspace(1e-4, 0.02, 1000)).astype("f4")
-# The published file has diffusers' older names for attention. Today's need no rules.
+# The published file has diffusers' older names for attention. The newer ones need no rules.
 OLD_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
 
 

@@ -3,7 +3,15 @@
 A checkpoint may have several with the average's names and shapes: a teacher, a target network, a
 frozen reference, a second critic. The nearest in value is not always the trained one, since a
 teacher or the initial weights may lie nearer. So unless `checkpoint.save` has noted it, keys and
-values take turns, the surest first.
+values take turns, the surest first:
+
+1. If one is like the average, those that are unrelated to it are out.
+2. The closest in the tree stays, as `params` in one `TrainState`, or `critic` beside `critic_opt`.
+3. A key such as `student` or `online` wins, and one such as `teacher` or `reference` loses.
+4. One whose biases are still 0 is out, if the average's have moved.
+5. The nearest in value wins, unless the average lies on the way from it to another. Then the one
+   that is ahead along the optimizer's last step wins.
+6. The key `params` wins, and so does `model` over a key such as `eval_model`.
 """
 
 import collections
