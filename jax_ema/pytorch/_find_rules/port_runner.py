@@ -60,6 +60,8 @@ class Runner:
         for at in range(start, stop):
             if self._program.operations[at].outputs[0] not in self._flow.pure:
                 self._program.perform(at, values, functools.partial(self.fetch, values))
+        # JAX reads a stack in the background, and must finish before `assign` overwrites it.
+        jax.block_until_ready(values)
         return values
 
     def measure_energies(self, values: Values, site: Site) -> np.ndarray:
