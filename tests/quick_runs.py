@@ -3,6 +3,7 @@
 import gc
 import importlib.metadata
 import os
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +11,7 @@ import pytest
 _QUICK_FLAGS = {
     "0.10.2": "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1",
 }
+_MAPS, _MOST_MAPS = Path("/proc/self/maps"), 30_000
 _compiles_quickly = pytest.StashKey[bool]()
 
 
@@ -32,6 +34,14 @@ def _switch_optimizer(is_off):
         jax.config.update("jax_disable_most_optimizations", is_off)
         os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(int(is_off))  # For child processes.
         jax.clear_caches()  # Their keys do not include this setting.
+
+
+def pytest_runtest_teardown():
+    """Compiled programs take memory maps, and XLA crashes once Linux's 65,530 are used up."""
+    if _MAPS.exists() and _MAPS.read_bytes().count(b"\n") > _MOST_MAPS:
+        import jax
+
+        jax.clear_caches()
 
 
 def pytest_collection_finish():
