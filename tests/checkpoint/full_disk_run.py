@@ -35,5 +35,5 @@ if __name__ == "__main__":
     try:
         save(2)
     except jax_ema.CheckpointError as error:
-        Path(folder).with_name("error").write_text(str(error))
+        Path(folder).with_name(f"error-{jax.process_index()}").write_text(str(error))
         os._exit(7)  # The other is still waiting in Orbax.

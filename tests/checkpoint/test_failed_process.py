@@ -15,6 +15,6 @@ def test_it_raises_with_the_cause_and_the_last_checkpoint_stays(tmp_path, full, 
     script, folder = Path(__file__).with_name("full_disk_run.py"), tmp_path / "run"
     with hosts.start(script, folder, full, saver) as workers:
         assert workers[full].wait(240) == 7  # Orbax's barrier gives up only after 20 minutes.
-    assert "File too large" in (tmp_path / "error").read_text()
+    assert "File too large" in (tmp_path / f"error-{full}").read_text()
     assert not (folder / "2").exists()
     assert checkpoint.load_ema(folder)["w"].shape == (256, 256)
