@@ -90,15 +90,19 @@ class Loops:
             bool(self.index.value(_BATCHES, "is_last_batch")),
         )
 
+    def _read_length(self, old: _EpochPlace) -> _EpochPlace | None:
+        """The place at an epoch's end, if this epoch has reached it or the earlier ones show it."""
+        if old.is_last and old.steps:
+            return old
+        batches = self._count(_BATCHES, "total.ready") - old.batches
+        steps = self._count("global_step") - old.steps
+        if old.epoch > 0 and all(n > 0 and n % old.epoch == 0 for n in (batches, steps)):
+            return _EpochPlace(0, batches // old.epoch, steps // old.epoch, True)
+        return None
+
     def _find_length(self, old: _EpochPlace, steps: int | None) -> _EpochPlace | None:
-        """The place at an epoch's end: by this epoch, by the earlier ones, or by the caller."""
-        known = old if old.is_last and old.steps else None
-        earlier = (
-            self._count(_BATCHES, "total.ready") - old.batches,
-            self._count("global_step") - old.steps,
-        )
-        if not known and old.epoch > 0 and all(n > 0 and n % old.epoch == 0 for n in earlier):
-            known = _EpochPlace(0, earlier[0] // old.epoch, earlier[1] // old.epoch, True)
+        """The place at an epoch's end. The caller's `steps` overrule the file."""
+        known = self._read_length(old)
         if steps is None or (known and known.steps == steps):
             return known
         if steps < old.steps:
